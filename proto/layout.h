@@ -1,0 +1,31 @@
+/* Arithmetic on tensor layouts: validity, size, overlap and how they read in a message. */
+#ifndef DECODED_PROTO_LAYOUT_H
+#define DECODED_PROTO_LAYOUT_H
+
+#include "proto/error.h"
+
+typedef struct layout_text {
+    char text[160];
+} layout_text;
+
+dcd_dtype dtype_from_text(const char *name, size_t length);
+
+/* bad_argument unless the layout keeps the rules for all tensors. The rest need a valid layout. */
+dcd_code layout_check(const dcd_layout *layout, dcd_error *error);
+int64_t layout_count(const dcd_layout *layout);
+int64_t layout_bytes(const dcd_layout *layout); /* of the elements alone */
+/* 0 for an axis with fewer than two entries, whose stride means nothing. */
+int64_t layout_byte_stride(const dcd_layout *layout, int axis);
+bool layout_is_dense(const dcd_layout *layout);
+
+/* Both may say true of an interleaving that no slice of a dense tensor has. */
+bool layout_overlaps_itself(const dcd_layout *layout);
+bool layouts_overlap(uintptr_t a_address, const dcd_layout *a, uintptr_t b_address,
+                     const dcd_layout *b);
+
+/* "[4, 16, 576]", with * for a negative value. */
+layout_text dims_to_text(int ndim, const int64_t *dims);
+/* "bf16 [4, 16, 576]" */
+layout_text layout_to_text(const dcd_layout *layout);
+
+#endif
