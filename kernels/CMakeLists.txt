@@ -1,0 +1,36 @@
+# Sealed memfds, which the GPU back ends link too.
+add_library(memfd STATIC memfd.c)
+target_link_libraries(memfd PUBLIC proto)
+
+# The loader and the CPU back end.
+add_library(kernels STATIC loader.c
+  cpu/backend.c cpu/kernel.c cpu/pool.c cpu/rows.c cpu/stream.c
+  cpu/copy.c cpu/gdn_conv.c cpu/gdn_decode.c cpu/gdn_requests.c cpu/gemv.c
+  cpu/mla_append.c cpu/mla_cache.c cpu/mla_decode.c cpu/quantize.c)
+# Without fused multiply-adds, a vectorised loop and its remainder round alike.
+target_compile_options(kernels PRIVATE -ffp-contract=off)
+set_source_files_properties(cpu/rows.c PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+set_source_files_properties(loader.c PROPERTIES
+  COMPILE_DEFINITIONS DECODED_BIN_TO_LIB="${DECODED_BIN_TO_LIB}")
+target_include_directories(kernels PRIVATE ${UTHASH_INCLUDE_DIR})
+target_link_libraries(kernels PUBLIC memfd proto Threads::Threads ${CMAKE_DL_LIBS})
+
+# The same for other programs, with no daemon.
+add_library(decoded_kernels SHARED library/faults.c library/library.c)
+target_include_directories(decoded_kernels
+  PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+         $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/proto/include>
+  PRIVATE ${UTHASH_INCLUDE_DIR})
+target_link_libraries(decoded_kernels PRIVATE kernels)
+public_library(decoded_kernels)
+
+add_library(nvidia_survey STATIC nvidia_survey.c)
+target_link_libraries(nvidia_survey PUBLIC proto ${CMAKE_DL_LIBS})
+
+add_subdirectory(gpu)
+if(DECODED_HAVE_CUDA)
+  add_subdirectory(cuda)
+endif()
+if(DECODED_HAVE_HIP)
+  add_subdirectory(hip)
+endif()

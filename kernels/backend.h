@@ -1,0 +1,141 @@
+/* The one interface of the CPU, CUDA and HIP back ends: memory, streams and a kernel for each op.
+ *
+ * A process opens one device of a back end. After that any thread may call any function, but a
+ * stream is used by one thread at a time. Functions that take a stream only enqueue: work on a
+ * stream runs in order, and work on different streams may overlap. DCD_DEVICE_ERROR means that the
+ * device is lost to this process; every other error leaves it usable. */
+#ifndef DECODED_KERNELS_BACKEND_H
+#define DECODED_KERNELS_BACKEND_H
+
+#include "proto/ops.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { BACKEND_ABI = 1, IPC_HANDLE_BYTES = 64, PLAN_CHOICE_BYTES = 256, MAX_COPY_SPANS = 16 };
+
+typedef struct backend_stream backend_stream; /* on a GPU, the runtime's own stream handle */
+typedef struct backend_graph backend_graph;
+
+typedef struct device_info {
+    char name[128];
+    char uuid[48]; /* "GPU-xxxxxxxx-..." as the vendor's tools print it; "" on the CPU */
+    char arch[32];
+    int32_t ordinal;
+    int32_t processors;   /* SMs, compute units or threads */
+    int32_t shared_bytes; /* the most shared memory a block can have */
+    uint64_t memory_bytes, cache_bytes;
+    uint64_t slab_unit;                     /* a slab's size is a multiple of this */
+    bool ipc_imports, device_slabs, graphs; /* what the runtime can do */
+} device_info;
+
+typedef enum memory_kind {
+    MEMORY_DEVICE,
+    MEMORY_HOST /* a memfd, pinned so that kernels can use it */
+} memory_kind;
+
+/* Memory that is a file descriptor. A memfd is sealed against shrinking and growing. */
+typedef struct slab_mapping {
+    int fd; /* close-on-exec; owned by the mapping */
+    memory_kind kind;
+    uint64_t size;
+    char *device; /* the address for kernels and copies */
+    char *host;   /* NULL unless the host can address it */
+} slab_mapping;
+
+typedef struct copy_span {
+    void *dst;
+    const void *src;
+    uint64_t bytes;
+} copy_span;
+
+typedef struct op_plan {
+    /* Zeroed before its first use, aligned to 256 bytes, then kept from call to call on one stream.
+     * A kernel that needs zeros there (counters) restores them, whatever its indices hold. */
+    uint64_t workspace_bytes;
+    uint64_t unzeroed_bytes; /* at the workspace's end, which may as well start with any contents */
+    uint64_t choice[PLAN_CHOICE_BYTES / 8]; /* the back end's own; plain data */
+} op_plan;
+
+typedef struct op_context {
+    backend_stream *stream;
+    void *workspace;
+    uint64_t *fault; /* see FAULT_WORD; a `device` address of host memory, or device memory */
+} op_context;
+
+typedef struct op_kernel {
+    dcd_code (*plan)(const device_info *device, const op_shape *shape, op_plan *plan,
+                     dcd_error *error);
+    /* Allocates nothing, never waits and reads no tensor on the host, so it can be captured.
+     * `plan` and `args` need not outlive the call. */
+    dcd_code (*launch)(const op_plan *plan, const op_args *args, const op_context *context,
+                       dcd_error *error);
+} op_kernel;
+
+typedef struct backend {
+    int abi;
+    const char *name;
+
+    /* DCD_NO_DEVICE if the machine has no such GPU; DCD_DEVICE_ERROR if it has one that fails. */
+    dcd_code (*open)(int ordinal, device_info *device, dcd_error *error);
+
+    /* These block. A new slab's contents are unspecified. `slab_adopt` takes the descriptor only
+     * on success, and proves that it is memory of that kind and size. */
+    dcd_code (*slab_create)(memory_kind kind, uint64_t size, slab_mapping *slab, dcd_error *error);
+    dcd_code (*slab_adopt)(memory_kind kind, int fd, uint64_t size, slab_mapping *slab,
+                           dcd_error *error);
+    void (*slab_destroy)(slab_mapping *slab);
+    /* Another process's allocation, whole: `size` comes from the driver. */
+    dcd_code (*ipc_open)(const uint8_t handle[IPC_HANDLE_BYTES], char **base, uint64_t *size,
+                         dcd_error *error);
+    void (*ipc_close)(char *base);
+
+    dcd_code (*stream_create)(backend_stream **stream, dcd_error *error);
+    void (*stream_destroy)(backend_stream *stream); /* waits for its work */
+    dcd_code (*stream_wait)(backend_stream *stream, dcd_error *error);
+    /* Does not block. DCD_OK whether or not work is pending, unless the device has failed. */
+    dcd_code (*stream_health)(backend_stream *stream, dcd_error *error);
+
+    /* Private, zeroed device memory, usable by later work on the stream. Not during a capture. */
+    dcd_code (*scratch_alloc)(backend_stream *stream, uint64_t bytes, void **memory,
+                              dcd_error *error);
+    void (*scratch_free)(backend_stream *stream, void *memory); /* after the stream's work */
+
+    /* Either side is a `device` address or ordinary host memory that stays until the copy ends. */
+    dcd_code (*copy)(backend_stream *stream, void *dst, const void *src, uint64_t bytes,
+                     dcd_error *error);
+    /* Up to MAX_COPY_SPANS small copies between `device` addresses, in one launch. */
+    dcd_code (*copy_spans)(backend_stream *stream, const copy_span *spans, int count,
+                           dcd_error *error);
+    dcd_code (*zero)(backend_stream *stream, void *dst, uint64_t bytes, dcd_error *error);
+    /* Stores `value` at the `device` address of host memory, once the host can see all that
+     * earlier work on the stream wrote. */
+    dcd_code (*signal)(backend_stream *stream, uint32_t *flag, uint32_t value, dcd_error *error);
+
+    /* Between these two, the stream records copies and launches and runs none. `capture_end`
+     * always ends the capture. Other threads are not affected. */
+    dcd_code (*capture_begin)(backend_stream *stream, dcd_error *error);
+    dcd_code (*capture_end)(backend_stream *stream, backend_graph **graph, dcd_error *error);
+    dcd_code (*graph_launch)(backend_stream *stream, backend_graph *graph, dcd_error *error);
+    /* Its launches must have ended, or have stored the signal that is their last node. */
+    void (*graph_destroy)(backend_graph *graph);
+
+    const op_kernel *kernels[OP_COUNT];
+} backend;
+
+/* "cpu", or "cuda" and "hip" from libdecoded_NAME.so, which lies beside the calling library or in
+ * ../lib from the program, and exports `const backend *decoded_backend(void)`.
+ * DCD_UNSUPPORTED if this build has no such library. */
+dcd_code backend_load(const char *name, const backend **loaded, dcd_error *error);
+
+/* Loads and opens, for a process of our own: it sets the drivers' environment variables. "auto"
+ * takes the first GPU back end that has a device, else the CPU. A GPU that is present but fails, or
+ * whose back end was not built, is an error. */
+dcd_code backend_open(const char *name, int ordinal, const backend **opened, device_info *device,
+                      dcd_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
