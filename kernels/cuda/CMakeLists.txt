@@ -1,0 +1,8 @@
+# The CUDA back end: a module that needs no CUDA library to load. Driver calls are looked up at run
+# time, so a machine without a driver gets an error and not a failed dlopen.
+find_package(CUDAToolkit REQUIRED)
+
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS *.c *.cu)
+add_library(decoded_cuda MODULE ${cuda_sources} ../gpu/mla/merge.cu)
+set_target_properties(decoded_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None)
+target_link_libraries(decoded_cuda PRIVATE gpu_host CUDA::cudart_static)

@@ -1,0 +1,97 @@
+/* No driver and no such device are no_device. Anything else that stops us is device_error, so that
+ * a broken GPU is never taken for a missing one. */
+#include "kernels/cuda/discover.h"
+#include "kernels/cuda/status.h"
+
+#include <stdio.h>
+
+cuda_driver_table cuda_driver;
+
+CUmemAllocationProp cuda_slab_properties(int ordinal) {
+    return (CUmemAllocationProp){
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+        .location = {CU_MEM_LOCATION_TYPE_DEVICE, ordinal},
+    };
+}
+
+static dcd_code find_device(int ordinal, dcd_error *error) {
+    int version = 0, count = 0;
+    cudaDriverGetVersion(&version);
+    const cudaError_t status = cudaGetDeviceCount(&count);
+    if (status == cudaErrorStubLibrary || (status == cudaErrorInsufficientDriver && version == 0))
+        return fail(error, DCD_NO_DEVICE, "no NVIDIA driver is installed (libcuda.so.1)");
+    if (status == cudaErrorNoDevice)
+        return fail(error, DCD_NO_DEVICE, "the NVIDIA driver sees no GPU");
+    if (status == cudaErrorInsufficientDriver)
+        return fail(error, DCD_DEVICE_ERROR,
+                    "the NVIDIA driver supports CUDA %d.%d and this build needs %d", version / 1000,
+                    version % 1000 / 10, CUDART_VERSION / 1000);
+    if (status != cudaSuccess)
+        return fail(error, DCD_DEVICE_ERROR, "starting CUDA: %s", cudaGetErrorString(status));
+    if (ordinal < 0 || ordinal >= count)
+        return fail(error, DCD_NO_DEVICE, "there is no GPU %d: the NVIDIA driver sees %d", ordinal,
+                    count);
+    return DCD_OK;
+}
+
+static dcd_code load_driver(dcd_error *error) {
+#define X(function, member)                                                                        \
+    TRY(cuda_driver_function(#function, (void **)&cuda_driver.member, error));
+    CUDA_DRIVER_FUNCTIONS(X)
+#undef X
+    return DCD_OK;
+}
+
+static bool has(CUdevice_attribute attribute, int ordinal) {
+    int value = 0;
+    return cuda_driver.device_attribute(&value, attribute, ordinal) == CUDA_SUCCESS && value;
+}
+
+static void format_uuid(const cudaUUID_t *uuid, char *text, size_t size) {
+    size_t length = (size_t)snprintf(text, size, "GPU");
+    for (int i = 0; i < (int)sizeof uuid->bytes; i++) {
+        const bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
+        length += (size_t)snprintf(text + length, size - length, "%s%02x", starts_group ? "-" : "",
+                                   (unsigned char)uuid->bytes[i]);
+    }
+}
+
+static void describe(int ordinal, const struct cudaDeviceProp *properties, device_info *device) {
+    const CUmemAllocationProp slab = cuda_slab_properties(ordinal);
+    size_t unit = 0;
+    const bool slabs =
+        has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, ordinal) &&
+        cuda_driver.granularity(&unit, &slab, CU_MEM_ALLOC_GRANULARITY_MINIMUM) == CUDA_SUCCESS;
+    *device = (device_info){
+        .arch = "sm_90",
+        .ordinal = ordinal,
+        .processors = properties->multiProcessorCount,
+        .shared_bytes = (int32_t)properties->sharedMemPerBlockOptin,
+        .memory_bytes = properties->totalGlobalMem,
+        .cache_bytes = (uint64_t)properties->l2CacheSize,
+        .slab_unit = slabs ? unit : 2 << 20,
+        .ipc_imports = properties->unifiedAddressing,
+        .device_slabs = slabs,
+        .graphs = true,
+    };
+    snprintf(device->name, sizeof device->name, "%.127s", properties->name);
+    format_uuid(&properties->uuid, device->uuid, sizeof device->uuid);
+}
+
+dcd_code cuda_start(int ordinal, device_info *device, dcd_error *error) {
+    TRY(find_device(ordinal, error));
+
+    struct cudaDeviceProp properties;
+    const cudaError_t status = cudaGetDeviceProperties(&properties, ordinal);
+    if (status != cudaSuccess)
+        return fail(error, DCD_DEVICE_ERROR, "querying GPU %d: %s", ordinal,
+                    cudaGetErrorString(status));
+    if (properties.major != 9 || properties.minor != 0)
+        return fail(error, DCD_DEVICE_ERROR,
+                    "%s is sm_%d%d and the kernels need sm_90 (H100, H200)", properties.name,
+                    properties.major, properties.minor);
+    TRY(load_driver(error));
+    describe(ordinal, &properties, device);
+    return DCD_OK;
+}

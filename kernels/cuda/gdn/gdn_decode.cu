@@ -1,0 +1,54 @@
+// gdn_decode's plan: which tiling of the kernel suits a shape.
+#include "kernels/cuda/gdn/kernel.cuh"
+#include "kernels/cuda/ops.h"
+
+namespace gdn {
+namespace {
+
+struct Choice {
+    void (*kernel)(Call);
+    unsigned cluster, threads;
+};
+
+template <class T> Choice choice_of() { return {decode<T>, T::CLUSTER, T::THREADS}; }
+
+template <class State> Choice choose(const device_info &device, const gdn_decode_shape &shape) {
+    const int heads = shape.batch * shape.value_heads;
+    if (2 * heads <= device.processors) return choice_of<Tiling<State, 8, 4, 8, 1, true, 8>>();
+    if (heads <= 2 * device.processors) return choice_of<Tiling<State, 1, 8, 8, 2, true, 2>>();
+    if constexpr (sizeof(State) == 4)
+        return choice_of<Tiling<State, 4, 8, 16, 2, false, 5>>();
+    else
+        return shape.width == 1 ? choice_of<Tiling<State, 1, 4, 16, 2, false, 4>>()
+                                : choice_of<Tiling<State, 4, 4, 16, 4, false, 6>>();
+}
+
+dcd_code plan(const device_info *device, const op_shape *all, op_plan *plan, dcd_error *error) {
+    const gdn_decode_shape &shape = all->gdn_decode;
+    const Choice choice =
+        shape.state_dtype == DCD_F32 ? choose<float>(*device, shape) : choose<bf16>(*device, shape);
+    store_choice(plan, choice);
+    TRY(prepare_kernel(choice.kernel, device, error));
+    return plan_batch(device, shape.batch, plan, error);
+}
+
+dcd_code launch(const op_plan *plan, const op_args *all, const op_context *context,
+                dcd_error *error) {
+    const gdn_decode_args &args = all->gdn_decode;
+    const gdn_decode_shape &shape = args.shape;
+    Call call = {
+        {},         args.mixed_qkv,   args.a,           args.b,   args.a_log,      args.dt_bias,
+        args.state, args.output_gate, args.norm_weight, args.out, shape.key_heads, shape.activation,
+        args.scale, args.norm_eps};
+    TRY(start_batch(args.requests, context, &call.batch, error));
+    const Choice choice = load_choice<Choice>(plan);
+    const dim3 grid(shape.value_heads / shape.key_heads * choice.cluster, shape.key_heads,
+                    shape.batch);
+    return launch_kernel(choice.kernel, {grid, choice.threads, 0, choice.cluster}, context->stream,
+                         error, call);
+}
+
+} // namespace
+} // namespace gdn
+
+const op_kernel cuda_gdn_decode = {gdn::plan, gdn::launch};

@@ -1,0 +1,427 @@
+// The kernel of gdn_decode; docs/kernels/gdn.md says why it has this shape.
+//
+// One (request, value head) is a 128 x 128 state whose rows are independent. Who holds what:
+//
+//   cluster  CLUSTER blocks share the head; block `rank` takes 128 / CLUSTER consecutive rows.
+//   row      LANES neighbouring lanes; lane l holds the row's 16-byte vectors l, l + LANES, ...
+//   thread   rows tid / LANES, + threads / LANES, ... It issues all their loads at once, and takes
+//            GROUP of them at a time through all tokens in fp32, storing after each token.
+//   warp t   prepares token t in shared memory while the state is in flight, four values a lane,
+//            and at the end, in block 0, writes that token's output.
+//
+// Each warp reads the indices for itself, to start its loads early, and may see other values than
+// its neighbour if a client changes them. So all stores follow warp 0's reading, and a block
+// runs only the tokens that all its warps saw. Block 0 writes only those that all blocks ran. What
+// an earlier kernel left in registers or shared memory thus reaches no tensor.
+#ifndef DECODED_KERNELS_CUDA_GDN_KERNEL_CUH
+#define DECODED_KERNELS_CUDA_GDN_KERNEL_CUH
+
+#include "kernels/gpu/formats.cuh"
+#include "kernels/gpu/gdn_math.cuh"
+#include "kernels/gpu/gdn_requests.cuh"
+
+namespace gdn {
+
+using bf16 = __nv_bfloat16;
+
+template <class State, int CLUSTER_, int WARPS_, int LANES_, int GROUP_, bool STREAMING_,
+          int BLOCKS_PER_SM_>
+struct Tiling {
+    static constexpr int CLUSTER = CLUSTER_, WARPS = WARPS_, LANES = LANES_, GROUP = GROUP_;
+    static constexpr int BLOCKS_PER_SM = BLOCKS_PER_SM_;
+    static constexpr bool STREAMING = STREAMING_; // the state is marked for early eviction
+    static constexpr bool F32 = sizeof(State) == 4;
+
+    static constexpr int THREADS = WARPS * WARP_SIZE;
+    static constexpr int BLOCK_ROWS = GDN_HEAD / CLUSTER;
+    static constexpr int ROW_STEP = THREADS / LANES, ROWS = BLOCK_ROWS / ROW_STEP;
+    // A thread's part of a row: as 16-byte vectors in memory, and as quads of four floats.
+    static constexpr int VECTORS = GDN_HEAD * sizeof(State) / 16 / LANES;
+    static constexpr int QUADS = GDN_HEAD / 4 / LANES;
+    static constexpr int WARP_TOKENS = divide_up<int>(MAX_REQUEST_TOKENS, WARPS);
+    static_assert(ROWS >= GROUP && ROWS % GROUP == 0 && VECTORS >= 1);
+
+    // Where quad `quad` of q or k lies in shared memory. A bf16 vector is two quads, which lie
+    // apart so that neighbouring lanes read neighbouring banks.
+    static DEVICE int place_of(int quad) { return F32 ? quad : quad / 2 + quad % 2 * 16; }
+    // The same for a thread's own j-th quad.
+    static DEVICE int own_place(int j) {
+        return (F32 ? j * LANES : j / 2 * LANES + j % 2 * 16) + threadIdx.x % LANES;
+    }
+};
+
+struct Call {
+    Batch batch;
+    operand qkv, a, b, a_log, dt_bias, state, gate, norm_weight, out;
+    int key_heads;
+    gdn_activation activation;
+    float scale, norm_eps;
+};
+
+struct Head {
+    int key, value;
+    int rank; // of this block in the cluster
+};
+
+// ---- Four values ----
+
+DEVICE float4 widen(uint2 words) {
+    const float2 low = unpack_pair<bf16>(words.x), high = unpack_pair<bf16>(words.y);
+    return {low.x, low.y, high.x, high.y};
+}
+DEVICE uint2 narrow(float4 v) { return {pack_pair<bf16>(v.x, v.y), pack_pair<bf16>(v.z, v.w)}; }
+DEVICE float4 as_floats(uint4 v) {
+    return {__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z), __uint_as_float(v.w)};
+}
+DEVICE uint4 as_words(float4 v) {
+    return {__float_as_uint(v.x), __float_as_uint(v.y), __float_as_uint(v.z), __float_as_uint(v.w)};
+}
+DEVICE float dot(float4 a, float4 b, float sum = 0) {
+    return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum))));
+}
+DEVICE float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+DEVICE float4 times(float4 v, float s) { return times(v, {s, s, s, s}); }
+DEVICE float4 add_scaled(float4 base, float s, float4 v) {
+    return {fmaf(s, v.x, base.x), fmaf(s, v.y, base.y), fmaf(s, v.z, base.z), fmaf(s, v.w, base.w)};
+}
+
+// ---- Tokens ----
+
+struct alignas(16) Token {
+    float4 q[WARP_SIZE], k[WARP_SIZE]; // normalised; see place_of
+    float v[GDN_HEAD];
+    float4 gain[WARP_SIZE]; // norm_weight * activation(gate); in block 0
+    float o[GDN_HEAD];      // in block 0
+    float decay, beta, k_dot_q;
+    int destination;
+};
+
+struct Shared {
+    Token tokens[MAX_REQUEST_TOKENS];
+    int first; // of the tokens to run
+    alignas(16) int warp_counts[8];
+    alignas(16) float block_counts[8]; // in block 0
+    Mbarrier outputs_arrived;
+};
+
+// What all tokens of a head have in common, as a lane loaded it.
+struct HeadInputs {
+    float a_log;
+    RawFloat dt_bias;
+    uint4 norm_weight;
+
+    DEVICE void load(const Call &call, const Head &head) {
+        const int lane = threadIdx.x % WARP_SIZE;
+        a_log = load_once<float>(call.a_log.data + 4 * head.value);
+        dt_bias = RawFloat::load(call.dt_bias.dtype, call.dt_bias.data, head.value);
+        if (call.norm_weight.dtype == DCD_F32) {
+            norm_weight = load_once<uint4>(call.norm_weight.data + 16 * lane);
+        } else {
+            const uint2 words = load_once<uint2>(call.norm_weight.data + 8 * lane);
+            norm_weight = {words.x, words.y, 0, 0};
+        }
+    }
+    DEVICE float4 weights(const Call &call) const {
+        return call.norm_weight.dtype == DCD_F32 ? as_floats(norm_weight)
+                                                 : widen({norm_weight.x, norm_weight.y});
+    }
+};
+
+// This lane's four values in a [T, HV, 128] tensor.
+DEVICE uint2 *lane_words(const operand &tensor, int token, const Head &head) {
+    char *row = tensor.data + token * tensor.stride[0] + head.value * tensor.stride[1];
+    return reinterpret_cast<uint2 *>(row) + threadIdx.x % WARP_SIZE;
+}
+
+struct TokenInputs {
+    uint2 q, k, v, gate;
+    uint16_t a, b;
+
+    DEVICE void load(const Call &call, const Head &head, int token) {
+        const auto *qkv =
+            reinterpret_cast<const uint2 *>(call.qkv.data + token * call.qkv.stride[0]);
+        const auto load_head = [&](int index) {
+            return load_once<uint2>(qkv + index * WARP_SIZE + threadIdx.x % WARP_SIZE);
+        };
+        q = load_head(head.key);
+        k = load_head(call.key_heads + head.key);
+        v = load_head(2 * call.key_heads + head.value);
+        a = load_once<uint16_t>(call.a.data + token * call.a.stride[0] + 2 * head.value);
+        b = load_once<uint16_t>(call.b.data + token * call.b.stride[0] + 2 * head.value);
+        if (head.rank == 0) gate = load_once<uint2>(lane_words(call.gate, token, head));
+    }
+};
+
+template <class T>
+DEVICE void prepare_token(const Call &call, const Head &head, const HeadInputs &common,
+                          const TokenInputs &in, Token &token) {
+    const int lane = threadIdx.x % WARP_SIZE;
+    const float4 q = widen(in.q), k = widen(in.k);
+    const float q_scale = rsqrtf(lane_sum<WARP_SIZE>(dot(q, q)) + L2_NORM_EPS) * call.scale;
+    const float k_scale = rsqrtf(lane_sum<WARP_SIZE>(dot(k, k)) + L2_NORM_EPS);
+    const float k_dot_q = lane_sum<WARP_SIZE>(dot(k, q)) * q_scale * k_scale;
+    const float step = bf16_to_float(in.a) + common.dt_bias.widen(call.dt_bias.dtype);
+    const float kept = decay(common.a_log, step), beta = sigmoid(bf16_to_float(in.b));
+
+    token.q[T::place_of(lane)] = times(q, q_scale);
+    token.k[T::place_of(lane)] = times(k, k_scale);
+    reinterpret_cast<float4 *>(token.v)[lane] = widen(in.v);
+    if (lane == 0) {
+        token.decay = kept;
+        token.beta = beta;
+        token.k_dot_q = k_dot_q;
+    }
+    if (head.rank != 0) return;
+    const float4 gate = widen(in.gate);
+    const auto open = [&](float x) { return activate(call.activation, x); };
+    token.gain[lane] =
+        times(common.weights(call), {open(gate.x), open(gate.y), open(gate.z), open(gate.w)});
+}
+
+// The gated RMS norm of o.
+DEVICE uint2 finish_token(const Call &call, const Token &token) {
+    const int lane = threadIdx.x % WARP_SIZE;
+    const float4 o = widen(narrow(reinterpret_cast<const float4 *>(token.o)[lane]));
+    const float mean_square = lane_sum<WARP_SIZE>(dot(o, o)) / GDN_HEAD;
+    return narrow(times(times(o, rsqrtf(mean_square + call.norm_eps)), token.gain[lane]));
+}
+
+template <int COUNT, class Number> DEVICE Number least(const Number (&numbers)[8]) {
+    static_assert(COUNT <= 8);
+    Number found = numbers[0];
+#pragma unroll
+    for (int i = 1; i < COUNT; i++) found = min(found, numbers[i]);
+    return found;
+}
+
+// Brings the rows of o to block 0. Unlike a cluster barrier, st.async and its mbarrier do not wait
+// for the stores of the state.
+template <class T> struct Outputs {
+    Shared &shared;
+
+    DEVICE void open() const {
+        if constexpr (T::CLUSTER > 1) {
+            if (threadIdx.x == 0) {
+                shared.outputs_arrived.init(T::CLUSTER);
+                fence_mbarrier_init();
+            }
+            cluster_arrive_relaxed();
+        }
+    }
+    DEVICE void announce(int rank, int tokens) const {
+        if constexpr (T::CLUSTER > 1) {
+            cluster_wait();
+            if (threadIdx.x != 0) return;
+            const uint32_t arrived = address_in_block(&shared.outputs_arrived, 0);
+            arrive_expecting_in_block(arrived, (tokens * T::BLOCK_ROWS + 1) * sizeof(float));
+            store_async(address_in_block(&shared.block_counts[rank], 0), tokens, arrived);
+        }
+    }
+    DEVICE void send(Token &token, int row, float o) const {
+        if constexpr (T::CLUSTER > 1)
+            store_async(address_in_block(&token.o[row], 0), o,
+                        address_in_block(&shared.outputs_arrived, 0));
+        else
+            token.o[row] = o;
+    }
+    // Every thread of block 0 calls this, and learns how many of its `tokens` have all their rows.
+    // Warp 0 always waits, to outlive the others' stores.
+    DEVICE int await(int tokens) const {
+        if constexpr (T::CLUSTER == 1) {
+            __syncthreads();
+            return tokens;
+        } else {
+            if (static_cast<int>(threadIdx.x / WARP_SIZE) >= max(tokens, 1)) return 0;
+            shared.outputs_arrived.wait(0);
+            return static_cast<int>(least<T::CLUSTER>(shared.block_counts));
+        }
+    }
+};
+
+// ---- The state ----
+
+// A thread's part of one row.
+template <class T> struct RowPart {
+    uint4 vectors[T::VECTORS];
+
+    DEVICE void load(const char *row) {
+#pragma unroll
+        for (int j = 0; j < T::VECTORS; j++) {
+            const uint4 *source = reinterpret_cast<const uint4 *>(row) + j * T::LANES;
+            vectors[j] = T::STREAMING ? __ldcs(source) : __ldcg(source);
+        }
+    }
+    DEVICE float4 quad(int j) const {
+        if constexpr (T::F32) return as_floats(vectors[j]);
+        const uint4 both = vectors[j / 2];
+        return widen(j % 2 ? uint2{both.z, both.w} : uint2{both.x, both.y});
+    }
+};
+
+template <class T> DEVICE void store_row(char *row, const float4 (&quads)[T::QUADS]) {
+#pragma unroll
+    for (int j = 0; j < T::VECTORS; j++) {
+        uint4 vector;
+        if constexpr (T::F32) {
+            vector = as_words(quads[j]);
+        } else {
+            const uint2 low = narrow(quads[2 * j]), high = narrow(quads[2 * j + 1]);
+            vector = {low.x, low.y, high.x, high.y};
+        }
+        uint4 *target = reinterpret_cast<uint4 *>(row) + j * T::LANES;
+        if (T::STREAMING)
+            __stcs(target, vector);
+        else
+            __stwb(target, vector);
+    }
+}
+
+// One token's step for GROUP rows, from `first_row` on. With S the state before the step,
+// o = decay * (S q) + delta * (k . q), so both dot products share one round of shuffles.
+template <class T>
+DEVICE void advance(float4 (&state)[T::GROUP][T::QUADS], int first_row, Token &token,
+                    const Outputs<T> &outputs) {
+    const float decay = token.decay, beta = token.beta, k_dot_q = token.k_dot_q;
+    float4 k[T::QUADS];
+    float s_k[T::GROUP] = {}, s_q[T::GROUP] = {}, v[T::GROUP];
+#pragma unroll
+    for (int j = 0; j < T::QUADS; j++) {
+        const float4 q = token.q[T::own_place(j)];
+        k[j] = token.k[T::own_place(j)];
+#pragma unroll
+        for (int i = 0; i < T::GROUP; i++) {
+            s_k[i] = dot(state[i][j], k[j], s_k[i]);
+            s_q[i] = dot(state[i][j], q, s_q[i]);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < T::GROUP; i++) {
+        v[i] = token.v[first_row + i * T::ROW_STEP];
+        s_k[i] = lane_sum<T::LANES>(s_k[i]);
+        s_q[i] = lane_sum<T::LANES>(s_q[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < T::GROUP; i++) {
+        const float delta = beta * (v[i] - decay * s_k[i]);
+        if (threadIdx.x % T::LANES == 0)
+            outputs.send(token, first_row + i * T::ROW_STEP, decay * s_q[i] + delta * k_dot_q);
+#pragma unroll
+        for (int j = 0; j < T::QUADS; j++)
+            state[i][j] = add_scaled(times(state[i][j], decay), delta, k[j]);
+    }
+}
+
+// All of a thread's rows.
+template <class T> struct Rows {
+    int first;
+    char *in_slot_0; // the thread's first vector
+    RowPart<T> parts[T::ROWS];
+
+    DEVICE Rows(const Call &call, const Head &head)
+        : first(head.rank * T::BLOCK_ROWS + threadIdx.x / T::LANES),
+          in_slot_0(call.state.data + head.value * call.state.stride[1] +
+                    first * call.state.stride[2] + threadIdx.x % T::LANES * 16) {}
+
+    DEVICE char *address(const Call &call, unsigned slot, int i) const {
+        return in_slot_0 + slot * call.state.stride[0] + i * T::ROW_STEP * call.state.stride[2];
+    }
+
+    DEVICE void load(const Call &call, int slot) {
+#pragma unroll
+        for (int i = 0; i < T::ROWS; i++) parts[i].load(address(call, slot, i));
+    }
+
+    DEVICE void run(const Call &call, Shared &shared, int count, const Outputs<T> &outputs) const {
+#pragma unroll
+        for (int group = 0; group < T::ROWS; group += T::GROUP) {
+            float4 state[T::GROUP][T::QUADS];
+#pragma unroll
+            for (int i = 0; i < T::GROUP; i++)
+#pragma unroll
+                for (int j = 0; j < T::QUADS; j++) state[i][j] = parts[group + i].quad(j);
+#pragma unroll 1
+            for (int t = 0; t < count; t++) {
+                const int slot = shared.tokens[t].destination;
+                advance(state, first + group * T::ROW_STEP, shared.tokens[t], outputs);
+                if (slot < 0) continue;
+#pragma unroll
+                for (int i = 0; i < T::GROUP; i++)
+                    store_row<T>(address(call, slot, group + i), state[i]);
+            }
+        }
+    }
+};
+
+// Calls visit(i, t) for this warp's i-th token, which is the request's t-th.
+template <class T, class Visit> DEVICE void for_each_own_token(int count, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < T::WARP_TOKENS; i++) {
+        const int t = threadIdx.x / WARP_SIZE + i * T::WARPS;
+        if (t < count) visit(i, t);
+    }
+}
+
+// One warp's rare work. It reads the indices again, which keeps them out of the others' registers.
+DEVICE void finish_idle_tokens(const Call &call, const Head &head, bool bad_cu_seqlens) {
+    const int index = blockIdx.z;
+    const Entries entries = load_entries(call.batch, index);
+    const Request request = check_request<false>(call.batch, entries);
+    if (!bad_cu_seqlens) report_offence(call.batch, index, request);
+    for_each_idle_token(call.batch, index, entries, request, bad_cu_seqlens, [&](int token) {
+        *lane_words(call.out, token, head) = {0, 0};
+    });
+}
+
+// Grid: (CLUSTER * HV / H, H, requests).
+template <class T>
+__global__ void __launch_bounds__(T::THREADS, T::BLOCKS_PER_SM)
+    decode(const __grid_constant__ Call call) {
+    __shared__ Shared shared;
+    const int index = blockIdx.z;
+    const Head head = {
+        static_cast<int>(blockIdx.y),
+        static_cast<int>(blockIdx.y * (gridDim.x / T::CLUSTER) + blockIdx.x / T::CLUSTER),
+        static_cast<int>(blockIdx.x % T::CLUSTER)};
+    const Outputs<T> outputs = {shared};
+
+    // The first round trip to memory: the indices.
+    const Entries entries = load_entries(call.batch, index);
+    HeadInputs common;
+    common.load(call, head);
+    outputs.open();
+    const bool sees_bad = sees_bad_cu_seqlens(call.batch);
+    const Request request = check_request<false>(call.batch, entries);
+    const bool has_idle_tokens =
+        !request.live || entries.batch_first != 0 || entries.batch_end != call.batch.tokens;
+
+    // The second: everything else.
+    Rows<T> rows(call, head);
+    if (request.live) {
+        TokenInputs inputs[T::WARP_TOKENS];
+        for_each_own_token<T>(request.count,
+                              [&](int i, int t) { inputs[i].load(call, head, request.first + t); });
+        rows.load(call, request.source);
+        for_each_own_token<T>(request.count, [&](int i, int t) {
+            prepare_token<T>(call, head, common, inputs[i], shared.tokens[t]);
+        });
+    }
+    if (threadIdx.x < MAX_REQUEST_TOKENS)
+        shared.tokens[threadIdx.x].destination = request.destination;
+    if (threadIdx.x == 0) shared.first = request.first;
+    shared.warp_counts[threadIdx.x / WARP_SIZE] = request.live ? request.count : 0;
+    const bool bad = __syncthreads_or(sees_bad);
+    const int count = bad ? 0 : least<T::WARPS>(shared.warp_counts);
+
+    outputs.announce(head.rank, count);
+    rows.run(call, shared, count, outputs);
+
+    if (head.rank != 0) return;
+    for_each_own_token<T>(outputs.await(count), [&](int, int t) {
+        *lane_words(call.out, shared.first + t, head) = finish_token(call, shared.tokens[t]);
+    });
+    if ((bad || has_idle_tokens) && threadIdx.x < WARP_SIZE) finish_idle_tokens(call, head, bad);
+}
+
+} // namespace gdn
+
+#endif

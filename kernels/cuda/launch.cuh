@@ -1,0 +1,50 @@
+// The host side of a kernel: preparing it in a plan, and launching it with a checked result.
+#ifndef DECODED_KERNELS_CUDA_LAUNCH_CUH
+#define DECODED_KERNELS_CUDA_LAUNCH_CUH
+
+#include "kernels/backend.h"
+#include "kernels/cuda/status.h"
+
+#include <cuda_runtime.h>
+
+struct LaunchShape {
+    dim3 grid, block;
+    size_t shared_bytes = 0; // dynamic
+    unsigned cluster = 1;    // blocks along x
+    bool dependent = false; // may start before the previous kernel ends; see wait_for_previous_grid
+};
+
+// Loads the kernel on the current device, so that no launch has to, and lets it use all of an SM's
+// shared memory. The limit is the same for every plan, so plans do not disturb each other.
+template <class Kernel>
+dcd_code prepare_kernel(Kernel *kernel, const device_info *device, dcd_error *error) {
+    cudaFuncAttributes attributes;
+    TRY(cuda_check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel", error));
+    const int dynamic_bytes = device->shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
+    return cuda_check(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),
+        "raising a kernel's shared memory limit", error);
+}
+
+template <class... Parameters, class... Arguments>
+dcd_code launch_kernel(void (*kernel)(Parameters...), const LaunchShape &shape,
+                       backend_stream *stream, dcd_error *error, const Arguments &...arguments) {
+    cudaLaunchAttribute attributes[2];
+    cudaLaunchConfig_t config = {shape.grid,         shape.block,
+                                 shape.shared_bytes, reinterpret_cast<cudaStream_t>(stream),
+                                 attributes,         0};
+    if (shape.cluster > 1) {
+        cudaLaunchAttribute &attribute = attributes[config.numAttrs++];
+        attribute.id = cudaLaunchAttributeClusterDimension;
+        attribute.val.clusterDim = {shape.cluster, 1, 1};
+    }
+    if (shape.dependent) {
+        cudaLaunchAttribute &attribute = attributes[config.numAttrs++];
+        attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attribute.val.programmaticStreamSerializationAllowed = 1;
+    }
+    return cuda_check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel",
+                      error);
+}
+
+#endif

@@ -1,0 +1,16 @@
+// CUDA's attention kernels.
+#ifndef DECODED_KERNELS_CUDA_MLA_KERNELS_H
+#define DECODED_KERNELS_CUDA_MLA_KERNELS_H
+
+#include "kernels/gpu/mla/kernels.h"
+
+namespace mla {
+
+// `rows` is how many query rows usually share their cache rows. With batch_invariant it is the
+// number of heads, and the choice may depend on neither shape.tokens nor shape.batch.
+AttentionKernel narrow_kernel(const mla_decode_shape &shape);
+AttentionKernel wide_kernel(const mla_decode_shape &shape, int rows);
+
+} // namespace mla
+
+#endif

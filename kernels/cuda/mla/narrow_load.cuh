@@ -1,0 +1,202 @@
+// The narrow kernel's shared memory, and the four warps that fill it.
+//
+// Each warp owns a quarter of the rows of every tile, and each lane one row of this tile or of one
+// just after it: the lane reads and checks the row's index and starts one bulk copy. Indices are
+// read a round ahead. A row that does not exist is marked and becomes zeros, since a weight of 0
+// would not hide a NaN left in the stage.
+#ifndef DECODED_KERNELS_CUDA_MLA_NARROW_LOAD_CUH
+#define DECODED_KERNELS_CUDA_MLA_NARROW_LOAD_CUH
+
+#include "kernels/cuda/mla/head_start.cuh"
+#include "kernels/cuda/mla/narrow_formats.cuh"
+
+namespace mla {
+
+constexpr int NARROW_ROWS = 16; // query rows of a block: those of one mma
+constexpr int COMPUTE_WARPS = 8, LOAD_WARPS = 4;
+constexpr int COMPUTE_THREADS = COMPUTE_WARPS * WARP_SIZE;
+
+template <class Format> struct alignas(128) NarrowShared {
+    static constexpr int TILE = Format::TILE, STAGES = Format::STAGES;
+
+    typename Format::Stage stages[STAGES];
+    char q[NARROW_ROWS][2 * MLA_KEY + 32];
+    float scores[4][NARROW_ROWS][TILE + 8]; // by quarter of the key
+    uint16_t weights[NARROW_ROWS][TILE + 8];
+    float shrink[NARROW_ROWS];
+    float2 totals[NARROW_ROWS];
+    uint16_t present[STAGES][LOAD_WARPS]; // a bit for each row of the warp's quarter
+    Mbarrier full[STAGES], empty[STAGES], q_full, q_empty;
+    Schedule<COMPUTE_THREADS> schedule;
+    HeadStart head_start;
+
+    DEVICE void init_barriers() {
+        for (int i = 0; i < STAGES; i++) {
+            full[i].init(Format::SCALE_TENSOR ? 2 * LOAD_WARPS : LOAD_WARPS);
+            empty[i].init(1);
+        }
+        q_full.init(LOAD_WARPS);
+        q_empty.init(COMPUTE_WARPS);
+        fence_async_proxy();
+    }
+};
+
+template <int STAGES> struct Ring {
+    int stage = 0, parity = 0;
+
+    DEVICE void advance() {
+        if (++stage < STAGES) return;
+        stage = 0;
+        parity ^= 1;
+    }
+};
+
+// While the block plans, the loading threads warm the L2 with the indices
+// and queries that this team needs first if the lengths are equal. If not, some other team needs
+// them.
+DEVICE void prefetch_inputs(const Params &p, int thread) {
+    constexpr int LINE = 128, INDEX_LINES = 16;
+    const auto prefetch = [](const operand &tensor, const Stretch &share, int line) {
+        const int64_t offset = share.step * this_team() + line * LINE;
+        if (line * LINE < share.step + LINE && offset < share.span)
+            prefetch_l2(tensor.data + offset);
+    };
+    if (thread < INDEX_LINES)
+        prefetch(p.index, p.index_share, thread);
+    else
+        prefetch(p.q, p.q_share, thread - INDEX_LINES);
+}
+
+// The 18 scales of an mxfp4 row, read as four words and the two bytes before or after them.
+class RowScales {
+  public:
+    DEVICE void load(const char *row) {
+        const auto *bytes = reinterpret_cast<const uint8_t *>(row);
+        const uint32_t misalignment = reinterpret_cast<uintptr_t>(row) % 4;
+        if (misalignment % 2 == 0) {
+            words_at = static_cast<int>(misalignment);
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                words[i] = __ldg(reinterpret_cast<const uint32_t *>(bytes + words_at) + i);
+            words[4] = __ldg(reinterpret_cast<const uint16_t *>(bytes + pair_at()));
+        } else {
+#pragma unroll
+            for (int i = 0; i < MLA_MXFP4_SCALES; i++)
+                words[i / 4] |= uint32_t{__ldg(bytes + i)} << i % 4 * 8;
+        }
+    }
+
+    DEVICE void store(Mxfp4::Stage &stage, int token) const {
+#pragma unroll
+        for (int i = 0; i < MLA_MXFP4_SCALES; i++) {
+            const int block = i < 16 ? words_at + i : pair_at() + i - 16;
+            stage.scales[block][Mxfp4::scale_slot(token)] = decode(words[i / 4] >> i % 4 * 8 & 255);
+        }
+    }
+
+  private:
+    uint32_t words[5] = {};
+    int words_at = 0;
+
+    DEVICE int pair_at() const { return words_at == 0 ? 16 : 0; }
+
+    // Code 0 is a subnormal float, and code 255 an infinity that the multiplication makes NaN.
+    DEVICE static float decode(uint32_t code) {
+        const float power = __uint_as_float(max(code << 23, 1u << 22));
+        return fmaf(power, 0, power);
+    }
+};
+
+template <class Format> class Loader {
+  public:
+    DEVICE Loader(const Params &params, NarrowShared<Format> &shared, int warp_)
+        : p(params), s(shared), warp(warp_), lane(threadIdx.x % WARP_SIZE),
+          token(OWN_ROWS * warp + lane % OWN_ROWS) {}
+
+    DEVICE void load(const Piece &piece) {
+        const auto fetch = [&](uint32_t at) {
+            return at < piece.count ? piece.list.fetch(p, piece.begin + at) : 0;
+        };
+        const uint32_t own = lane / OWN_ROWS * TILE + token;
+        int entry = fetch(own);
+        load_queries(piece);
+#pragma unroll 1
+        for (uint32_t first = 0; first < piece.count; first += ROUND) {
+            const uint32_t at = first + own;
+            const CacheRow row =
+                at < piece.count ? piece.list.locate(p, piece.begin + at, entry) : CacheRow{-1, 0};
+            entry = fetch(at + ROUND);
+            load_round(row, (min(piece.count - first, ROUND) + TILE - 1) / TILE);
+        }
+    }
+
+  private:
+    static constexpr int TILE = Format::TILE, OWN_ROWS = TILE / LOAD_WARPS;
+    static constexpr uint32_t ROUND = LOAD_WARPS * WARP_SIZE; // cache rows, one to a lane
+
+    const Params &p;
+    NarrowShared<Format> &s;
+    const int warp, lane, token;
+    Ring<Format::STAGES> ring;
+    int q_parity = 0;
+
+    DEVICE void load_queries(const Piece &piece) {
+        const int bytes = p.q.dtype == DCD_E4M3 ? MLA_KEY : 2 * MLA_KEY;
+        s.q_empty.wait(q_parity ^= 1);
+        const int own = LOAD_WARPS * lane + warp;
+        const int count = (piece.rows + LOAD_WARPS - 1 - warp) / LOAD_WARPS;
+        if (lane == 0) s.q_full.arrive_expecting(count * bytes);
+        __syncwarp();
+        if (lane < count) {
+            const QueryRow row = query_row(p, piece.first_row + own);
+            const char *source = p.q.data + row.query * p.q.stride[0] + row.head * p.q.stride[1];
+            bulk_copy(s.q[own], source, bytes, s.q_full);
+        }
+        __syncwarp();
+    }
+
+    DEVICE void load_round(CacheRow row, int tiles) {
+        [[maybe_unused]] RowScales scales;
+        if constexpr (Format::SCALE_TENSOR)
+            if (row.exists()) scales.load(row.in(p.cache.scale));
+        const char *source = row.in(p.cache.kv);
+        const uint32_t existing = __ballot_sync(ALL_LANES, row.exists());
+        // Early eviction keeps the partials in the L2. With few of them it costs up to 2%.
+        const uint64_t policy =
+            p.shape.batch < p.split.teams ? evict_first_policy() : evict_normal_policy();
+        [[maybe_unused]] int own_stage = -1;
+#pragma unroll 1
+        for (int tile = 0; tile < tiles; tile++, ring.advance()) {
+            const uint32_t present = existing >> tile * OWN_ROWS & ((1u << OWN_ROWS) - 1);
+            const bool mine = lane / OWN_ROWS == tile;
+            char *target = s.stages[ring.stage].rows[row_of(token)];
+            s.empty[ring.stage].wait(ring.parity ^ 1);
+            if (mine && !row.exists()) clear_row(target);
+            __syncwarp();
+            if (lane == 0) {
+                s.present[ring.stage][warp] = present;
+                s.full[ring.stage].arrive_expecting(__popc(present) * Format::ROW_BYTES);
+            }
+            if (mine && row.exists())
+                bulk_copy(target, source, Format::ROW_BYTES, s.full[ring.stage], policy);
+            if (mine) own_stage = ring.stage;
+            __syncwarp();
+        }
+        // The scales take as long to come as the rows, so they are awaited last.
+        if constexpr (Format::SCALE_TENSOR) {
+            if (own_stage >= 0) scales.store(s.stages[own_stage], token);
+            __syncwarp();
+            if (own_stage >= 0 && lane % OWN_ROWS == 0) s.full[own_stage].arrive();
+        }
+    }
+
+    DEVICE static void clear_row(char *row) {
+#pragma unroll 2
+        for (int i = 0; i < Format::ROW_BYTES / 16; i++) reinterpret_cast<uint4 *>(row)[i] = {};
+        fence_async_proxy();
+    }
+};
+
+} // namespace mla
+
+#endif

@@ -1,0 +1,43 @@
+// mla_decode's choice of kernel. kernels/gpu/mla/plan.cuh has the rest of the host side.
+#include "kernels/cuda/mla/kernels.h"
+#include "kernels/cuda/ops.h"
+#include "kernels/gpu/mla/plan.cuh"
+
+namespace mla {
+namespace {
+
+// Two kernels share an SM only if they divide its L1 and shared memory alike.
+dcd_code prepare(Kernel kernel, const device_info *device, dcd_error *error) {
+    TRY(prepare_kernel(kernel, device, error));
+    return cuda_check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                           cudaSharedmemCarveoutMaxShared),
+                      "choosing a kernel's share of shared memory", error);
+}
+
+AttentionKernel choose_kernel(const mla_decode_shape &shape) {
+    const AttentionKernel narrow = narrow_kernel(shape);
+    const int rows = usual_rows(shape);
+    if (rows <= narrow.block_rows) return narrow;
+    const AttentionKernel wide = wide_kernel(shape, rows);
+    return wide.kernel ? wide : narrow;
+}
+
+dcd_code plan_decode(const device_info *device, const op_shape *op, op_plan *plan,
+                     dcd_error *error) {
+    const mla_decode_shape &shape = op->mla_decode;
+    Choice choice = {};
+    choice.attention = choose_kernel(shape);
+    // q_fp8=auto never quantises: the kernels widen an e4m3 q again, so the launch would be a loss.
+    choice.quantizes_q = shape.q_fp8 == Q_FP8_ALWAYS;
+    // Where an SM has no attention block, up to four merge blocks would crowd on it and end late.
+    choice.merge_padding =
+        std::max(device->shared_bytes - choice.attention.shared_bytes - MERGE_SHARED_BYTES, 0);
+    TRY(prepare(choice.attention.kernel, device, error));
+    TRY(prepare(merge_kernel(), device, error));
+    return finish_plan(device, shape, choice, plan, error);
+}
+
+} // namespace
+} // namespace mla
+
+const op_kernel cuda_mla_decode = {mla::plan_decode, mla::launch_decode};

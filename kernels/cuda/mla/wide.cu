@@ -1,0 +1,80 @@
+// The attention kernel for many query rows, on wgmma.
+//
+// Both products are transposed, so that the cache is wgmma's A operand: it goes from raw rows in
+// shared memory through registers, where it is widened, and the query rows are the N dimension.
+//
+//                 tiles of 64 raw rows               weights, 64 tokens x ROWS
+//     loader  -------------------------->  scorer  ---------------------------->  accumulators
+//       ^                                  keys x queries,                        values' x
+//       weights, |                                  softmax                                256
+//       columns each
+//       +-------------------------------  16 rows are free  <-------------------------+
+//
+// Each role is a warpgroup with a file of its own, which says what its lanes hold.
+#include "kernels/cuda/mla/kernels.h"
+#include "kernels/cuda/mla/wide_accumulate.cuh"
+#include "kernels/cuda/mla/wide_load.cuh"
+#include "kernels/cuda/mla/wide_score.cuh"
+
+namespace mla {
+namespace wide {
+namespace {
+
+constexpr int THREADS = 4 * GROUP_THREADS, SHARED_LIMIT = 227 * 1024;
+constexpr int SCORER_REGISTERS = 120, LOADER_REGISTERS = 40, ACCUMULATOR_REGISTERS = 176;
+
+template <class S>
+__global__ void __launch_bounds__(THREADS, 1) mla_wide(const __grid_constant__ Params p) {
+    extern __shared__ Block memory[];
+    S &s = *reinterpret_cast<S *>(memory);
+    if (threadIdx.x == THREADS - 1) s.init_barriers();
+    wait_for_previous_grid();
+    s.schedule.open(p);
+    start_next_grid();
+
+    const int group = __shfl_sync(ALL_LANES, threadIdx.x / GROUP_THREADS, 0);
+    if (group == 0) {
+        shrink_registers<SCORER_REGISTERS>();
+        Scorer<S>(p, s).run();
+    } else if (group == 3) {
+        shrink_registers<LOADER_REGISTERS>();
+        Loader<S>(p, s).run();
+    } else {
+        grow_registers<ACCUMULATOR_REGISTERS>();
+        Accumulator<S>(p, s, group - 1).run();
+    }
+}
+
+template <class Format, int ROWS> AttentionKernel variant() {
+    using S = Shared<Format, ROWS>;
+    static_assert(sizeof(S) <= SHARED_LIMIT);
+    return {mla_wide<S>, THREADS, sizeof(S), ROWS, TILE_SHIFT};
+}
+
+template <class Format> AttentionKernel for_rows(int rows) {
+    if (rows <= 32) return variant<Format, 32>();
+    return variant<Format, 64>();
+}
+
+} // namespace
+} // namespace wide
+
+AttentionKernel wide_kernel(const mla_decode_shape &shape, int rows) {
+    using namespace wide;
+    switch (shape.format) {
+    case KV_BF16:
+        return for_rows<Dense<__nv_bfloat16>>(rows);
+    case KV_FP8:
+        return for_rows<Fp8>(rows);
+    case KV_F16:
+        return for_rows<Dense<__half>>(rows);
+    case KV_MXFP4:
+        return for_rows<Mxfp4>(rows);
+    case KV_FP8_DS:
+        // Its bf16 columns take no f16 query, and its f16 factors are too coarse for an f16 result.
+        return shape.q_dtype == DCD_F16 ? AttentionKernel{} : for_rows<Fp8Ds>(rows);
+    }
+    return {};
+}
+
+} // namespace mla

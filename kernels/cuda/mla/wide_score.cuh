@@ -1,0 +1,358 @@
+// The wide kernel's scorer: a tile's keys times the queries, then the softmax.
+//
+// Lane 4 g + t of warp w holds tokens 16 w + g and 16 w + g + 8, and of each eight query rows the
+// rows 2 t and 2 t + 1. A row's maximum would take a reduction over 32 lanes in four warps, so the
+// weights are taken against a reference that moves only when one of them would overflow f16. In
+// all other tiles the softmax costs one vote and no shuffle, and nothing is rescaled.
+#ifndef DECODED_KERNELS_CUDA_MLA_WIDE_SCORE_CUH
+#define DECODED_KERNELS_CUDA_MLA_WIDE_SCORE_CUH
+
+#include "kernels/cuda/mla/wide_query.cuh"
+
+#include <cfloat>
+
+namespace mla::wide {
+
+template <class S> class Scorer : Place {
+  public:
+    DEVICE Scorer(const Params &p, S &s) : p(p), s(s) {}
+
+    DEVICE void run() {
+        do {
+            Piece piece;
+            for (Cursor cursor(s.schedule); cursor.next(p, piece);) score_piece(piece);
+            wait_for_message_slot();
+            send(Kind::END_OF_WINDOW);
+        } while (s.schedule.next_window(p));
+    }
+
+  private:
+    using Format = typename S::Format;
+    using Half = typename Format::Half;
+    static constexpr int ROWS = S::ROWS, MY_ROWS = ROWS / 4, BARRIER = 1;
+    // A new reference gives the row's largest weight this exponent; it may then grow to the limit.
+    // bf16 weights need no headroom below, and its large values would overflow the sums.
+    static constexpr float FRESH_EXPONENT = IS_BF16<Half> ? 0 : 6;
+    static constexpr float EXPONENT_LIMIT = IS_BF16<Half> ? 8 : 15;
+    // A weight may be near 2^120 where it offsets its token's scale, so their sum is kept smaller.
+    static constexpr int SUM_SHIFT = S::SCALED ? 12 : 0;
+    static constexpr float SUM_UNIT = 1.0f / (1 << SUM_SHIFT);
+
+    const Params &p;
+    S &s;
+    Ring<S::STAGES> tiles;
+    Ring<S::MESSAGES> messages;
+    float scores[2 * MY_ROWS], sums[MY_ROWS];
+    float2 power[2]; // of each token's key and value; see TileScales
+
+    DEVICE int token(int h) const { return STEP * warp + 8 * h + g; }
+    DEVICE int row(int i) const { return i / 2 * 8 + 2 * t + i % 2; }
+    DEVICE float &score(int h, int i) { return scores[i / 2 * 4 + 2 * h + i % 2]; }
+    DEVICE float value_exponent(int h) const {
+        return S::SCALED ? (__float_as_int(power[h].y) >> 23) - 127 : 0;
+    }
+    DEVICE void sync() const { named_barrier_sync(BARRIER, GROUP_THREADS); }
+
+    DEVICE void score_piece(const Piece &piece) {
+        if (threadIdx.x == 0) s.piece = piece;
+        load_queries(piece);
+#pragma unroll
+        for (float &sum : sums) sum = 0;
+#pragma unroll 1
+        for (int left = piece.count; left > 0; left -= TILE, tiles.advance()) {
+            s.tile_full[tiles.slot].wait(tiles.parity);
+            if constexpr (S::DENSE)
+                multiply_dense_keys();
+            else
+                widen_and_multiply_keys();
+            to_logits();
+            if (left < TILE + MAX_REQUEST_TOKENS) hide_later_tokens(left);
+            write_weights();
+        }
+        end_piece();
+    }
+
+    // ---- Messages ----
+
+    DEVICE void wait_for_message_slot() { s.message_free[messages.slot].wait(messages.parity ^ 1); }
+
+    DEVICE void send(Kind kind) {
+        if (threadIdx.x == 0) s.kinds[messages.slot] = kind;
+        arrive_as_warp(s.message_full[messages.slot]);
+        messages.advance();
+    }
+
+    // ---- Scores ----
+
+    DEVICE void load_queries(const Piece &piece) {
+        const auto [thread, warp, lane, g, t] = Place();
+        float scale = p.sm_scale * (p.shape.capped ? 1 : LOG2_E);
+        if (Format::ID == KV_FP8) scale *= scalar(p.cache.scale);
+        if (p.q.dtype == DCD_E4M3) scale *= scalar(p.q_scale);
+#pragma unroll 1
+        for (int block = warp; block < ROWS / 8; block += GROUP_WARPS) {
+            // Spare rows repeat the last one, and their results are dropped.
+            const int row = 8 * block + (S::DENSE ? lane % 8 : g);
+            const int source = min(row, piece.rows - 1);
+            const char *query = query_at(p, piece.first_row + source);
+            float undo = 1;
+            if constexpr (S::DENSE) {
+#pragma unroll
+                for (int i = 0; i < MLA_KEY / 8; i += 4) {
+                    const int run = i + lane / 8;
+                    async_copy<16>(shared_address(&s.queries[run][block].line[lane % 8]),
+                                   query + 16 * run);
+                }
+            } else {
+                const QueryPart<Format> part(p, query, t);
+                part.store(s.queries, block, lane);
+                undo = part.scale();
+            }
+            if (S::DENSE ? lane >= 8 : t != 0) continue;
+            s.rows[row] = {scale * undo, -FLT_MAX};
+            s.hidden[row] = piece.count - piece.visible(p, source);
+        }
+        if (S::DENSE) wait_for_async_copies();
+        fence_async_proxy();
+        sync();
+    }
+
+    DEVICE static float scalar(const operand &tensor) {
+        return *reinterpret_cast<const float *>(tensor.data);
+    }
+
+    // Splits each of an fp8_ds token's scales as TileScales says. The dot product so far is kept in
+    // units of the current group's scale, and `ratios` take it from each group to the next.
+    DEVICE void read_group_scales(uint32_t cache_row, int h, float (&ratios)[4]) {
+        const uint4 bits = load_shared_16(cache_row + Fp8Ds::SCALES_AT);
+        const float scales[4] = {__uint_as_float(bits.x), __uint_as_float(bits.y),
+                                 __uint_as_float(bits.z), __uint_as_float(bits.w)};
+        float top = 0, mine = 0, units[4];
+#pragma unroll
+        for (float scale : scales) top = fmaxf(top, fabsf(scale));
+        // The largest factor is below 2^7, so that it takes 448 to no more than f16 holds.
+        const int exponent = max((__float_as_int(top) >> 23) - 127 - 6, LEAST_TOKEN_EXPONENT);
+        power[h] = {1, power_of_two(exponent)};
+#pragma unroll
+        for (int group = 0; group < 4; group++) {
+            const float factor = scales[group] * power_of_two(-exponent);
+            if (group == t) mine = factor;
+            units[group] = fabsf(factor) < 0x1p-40f ? 0x1p-40f : factor;
+        }
+#pragma unroll
+        for (int group = 0; group < 3; group++)
+            ratios[group] = __fdividef(units[group], units[group + 1]);
+        ratios[3] = units[3] * power[h].y;
+        auto &tile = s.scales[tiles.slot];
+        tile.value_factor[t][tile.position(token(h))] = __float2half(mine);
+    }
+
+    // While one chunk's wgmma run, the next chunk is widened and the one after it loaded.
+    DEVICE void widen_and_multiply_keys() {
+        const uint32_t first = shared_address(s.tiles[tiles.slot]) + S::row_offset(token(0));
+        const uint32_t cache_rows[2] = {first, first + S::row_offset(8)};
+        const uint64_t queries = describe(s.queries);
+        decltype(Format::load_keys(0, 0, 0)) raw[2];
+        float ratios[2][4];
+#pragma unroll
+        for (int h = 0; h < 2; h++) {
+            raw[h] = Format::load_keys(cache_rows[h], 0, t);
+            if constexpr (Format::ID == KV_FP8_DS) read_group_scales(cache_rows[h], h, ratios[h]);
+            if constexpr (Format::ID == KV_MXFP4) power[h] = s.scales[tiles.slot].power[token(h)];
+        }
+#pragma unroll
+        for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) {
+            uint32_t keys[4][4];
+#pragma unroll
+            for (int h = 0; h < 2; h++) {
+                Pairs pairs = Format::widen_keys(raw[h], chunk);
+                if constexpr (Format::ID == KV_MXFP4) {
+                    const __half *factors = s.scales[tiles.slot].key_factor[token(h)];
+                    const __half2 factor = __half2half2(factors[2 * chunk + t / 2]);
+#pragma unroll
+                    for (uint32_t &pair : pairs.pair) multiply(pair, factor);
+                }
+#pragma unroll
+                for (int i = 0; i < 8; i++) keys[i / 2][i % 2 * 2 + h] = pairs.pair[i];
+                if (chunk + 1 < KEY_CHUNKS) raw[h] = Format::load_keys(cache_rows[h], chunk + 1, t);
+            }
+            if (Format::ID == KV_FP8_DS && chunk > 0 && chunk % 2 == 0) {
+                wgmma_wait<0>();
+                pin(scores);
+#pragma unroll
+                for (int i = 0; i < 2 * MY_ROWS; i++) scores[i] *= ratios[i / 2 % 2][chunk / 2 - 1];
+                pin(scores);
+            }
+            multiply_chunk(keys, queries, chunk);
+            wgmma_wait<1>();
+        }
+        wgmma_wait<0>();
+        pin(scores);
+    }
+
+    DEVICE void multiply_dense_keys() {
+        const uint32_t line = shared_address(s.tiles[tiles.slot]) +
+                              S::row_offset(STEP * warp + lane % 16) + lane / 16 * 16;
+        const uint64_t queries = describe(s.queries);
+#pragma unroll
+        for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) {
+            uint32_t keys[4][4];
+#pragma unroll
+            for (int i = 0; i < 4; i++) load_matrices(keys[i], line + 32 * (4 * chunk + i));
+            multiply_chunk(keys, queries, chunk);
+            wgmma_wait<1>();
+        }
+        wgmma_wait<0>();
+        pin(scores);
+    }
+
+    DEVICE void multiply_chunk(uint32_t (&keys)[4][4], uint64_t queries, int chunk) {
+#pragma unroll
+        for (auto &fragment : keys) pin(fragment);
+        wgmma_begin();
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const uint64_t b = advance<ROWS>(queries, 4 * chunk + i);
+            if (Format::ID == KV_FP8_DS && chunk == VALUE_CHUNKS)
+                wgmma<__nv_bfloat16, Lines::ALONG_K>(scores, keys[i], b);
+            else
+                wgmma<Half, Lines::ALONG_K>(scores, keys[i], b, chunk + i > 0);
+        }
+        wgmma_commit();
+    }
+
+    // ---- Softmax ----
+
+    // To base 2, and -inf for a token without a row.
+    DEVICE void to_logits() {
+        const uint32_t present = s.present[tiles.slot][warp] >> g;
+        const float mask[2] = {present & 1 ? 0 : -INFINITY, present & 1 << 8 ? 0 : -INFINITY};
+        if constexpr (Format::ID == KV_MXFP4)
+            for_each_score([&](float &x, int h, int) { x *= power[h].x; });
+        if (!p.shape.capped) {
+            for_each_score([&](float &x, int h, int r) { x = fmaf(x, s.rows[r].scale, mask[h]); });
+            return;
+        }
+        const float cap = p.logit_cap, inverse = 1 / cap;
+        for_each_score([&](float &x, int h, int r) {
+            x = fmaf(cap * tanhf(x * s.rows[r].scale * inverse), LOG2_E, mask[h]);
+        });
+    }
+
+    DEVICE void hide_later_tokens(int left) {
+        for_each_score([&](float &x, int h, int r) {
+            if (left - token(h) <= s.hidden[r]) x = -INFINITY;
+        });
+    }
+
+    template <class Visit> DEVICE void for_each_score(Visit visit) {
+#pragma unroll
+        for (int i = 0; i < MY_ROWS; i++) {
+            visit(score(0, i), 0, row(i));
+            visit(score(1, i), 1, row(i));
+        }
+    }
+
+    DEVICE void write_weights() {
+        float references[MY_ROWS], tops[2] = {-INFINITY, -INFINITY};
+#pragma unroll
+        for (int i = 0; i < MY_ROWS; i++) {
+            references[i] = s.rows[row(i)].reference;
+#pragma unroll
+            for (int h = 0; h < 2; h++) tops[h] = fmaxf(tops[h], score(h, i) - references[i]);
+        }
+        const bool outgrown =
+            any_in_group(BARRIER, tops[0] > EXPONENT_LIMIT - value_exponent(0) ||
+                                      tops[1] > EXPONENT_LIMIT - value_exponent(1));
+        if (outgrown) move_references(references);
+
+        uint32_t weights[MY_ROWS];
+#pragma unroll
+        for (int i = 0; i < MY_ROWS; i += 2) {
+#pragma unroll
+            for (int h = 0; h < 2; h++) {
+                const float low = fast_exp2(score(h, i) - references[i]);
+                const float high = fast_exp2(score(h, i + 1) - references[i + 1]);
+                const float factor = S::SCALED ? power[h].y : 1;
+                sums[i] += low * SUM_UNIT;
+                sums[i + 1] += high * SUM_UNIT;
+                weights[i + h] = pack_pair<Half>(low * factor, high * factor);
+            }
+        }
+        wait_for_message_slot();
+        // Token 4 u + t of each eight takes line 2 t + u, where lane t of an accumulator has it.
+        Block *blocks = s.messages[messages.slot].weights[2 * warp + lane / 8 % 2] + lane / 16;
+#pragma unroll
+        for (int i = 0; i < MY_ROWS; i += 4)
+            store_blocks(&blocks[i / 2].line[S::DENSE ? lane % 8 : 2 * t + g % 2],
+                         {weights[i], weights[i + 1], weights[i + 2], weights[i + 3]});
+        fence_async_proxy();
+        send(outgrown ? Kind::RESCALE_THEN_WEIGHTS : Kind::WEIGHTS);
+    }
+
+    // Combines each row's values over all tokens. Thread r gets row r's result.
+    template <class Combine> DEVICE float reduce_rows(float (&values)[MY_ROWS], Combine combine) {
+        const auto [thread, warp, lane, g, t] = Place();
+        // Each exchange halves the rows that a lane is left with.
+        int first = 0;
+#pragma unroll
+        for (int round = 0; round < 3; round++) {
+            const int distance = 16 >> round, left = MY_ROWS / 2 >> round;
+            const bool upper = lane & distance;
+            first += upper ? left : 0;
+#pragma unroll
+            for (int i = 0; i < MY_ROWS / 2; i++) {
+                if (i >= left) continue;
+                const float low = values[i], high = values[left + i];
+                const float kept = upper ? high : low, given = upper ? low : high;
+                values[i] = combine(kept, __shfl_xor_sync(ALL_LANES, given, distance));
+            }
+        }
+        wait_for_message_slot();
+        auto &by_warp = s.messages[messages.slot].end.by_warp;
+#pragma unroll
+        for (int i = 0; i < MY_ROWS / 8; i++)
+            by_warp[warp][(first + i) / 2 * 8 + 2 * t + (first + i) % 2] = values[i];
+        sync();
+        const int r = thread % ROWS;
+        return combine(combine(by_warp[0][r], by_warp[1][r]),
+                       combine(by_warp[2][r], by_warp[3][r]));
+    }
+
+    DEVICE void move_references(float (&references)[MY_ROWS]) {
+        float tops[MY_ROWS];
+#pragma unroll
+        for (int i = 0; i < MY_ROWS; i++)
+            tops[i] = fmaxf(score(0, i) + value_exponent(0), score(1, i) + value_exponent(1));
+        const float top = reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
+        float *rescale = s.rescale[messages.slot];
+        if (threadIdx.x < ROWS) {
+            float &reference = s.rows[threadIdx.x].reference;
+            const float moved = fmaxf(reference, top - FRESH_EXPONENT);
+            rescale[threadIdx.x] = fast_exp2(reference - moved);
+            reference = moved;
+        }
+        sync();
+#pragma unroll
+        for (int i = 0; i < MY_ROWS; i++) {
+            references[i] = s.rows[row(i)].reference;
+            sums[i] *= rescale[row(i)];
+        }
+    }
+
+    DEVICE void end_piece() {
+        const float value_scale = Format::ID == KV_FP8 ? scalar(p.cache.scale) : 1;
+        const float sum = reduce_rows(sums, [](float a, float b) { return a + b; });
+        auto &end = s.messages[messages.slot].end;
+        if (threadIdx.x < ROWS)
+            end.total[threadIdx.x] = {sum == 0 ? 0 : value_scale * SUM_UNIT / sum,
+                                      s.rows[threadIdx.x].reference + (__log2f(sum) + SUM_SHIFT)};
+        if (threadIdx.x == ROWS) end.piece = s.piece;
+        send(Kind::END_OF_PIECE);
+        sync(); // before the next piece's references
+    }
+};
+
+} // namespace mla::wide
+
+#endif

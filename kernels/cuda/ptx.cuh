@@ -1,0 +1,366 @@
+// Hopper's instructions under plain names, each wrapped once. Shared memory is named by a pointer,
+// or by its 32-bit address where a kernel computes those itself.
+#ifndef DECODED_KERNELS_CUDA_PTX_CUH
+#define DECODED_KERNELS_CUDA_PTX_CUH
+
+#include <cstdint>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <type_traits>
+
+#define DEVICE __device__ __forceinline__
+
+constexpr int WARP_SIZE = 32;
+constexpr unsigned ALL_LANES = 0xffffffffu;
+
+DEVICE uint32_t shared_address(const void *pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// ---- Threads ----
+
+// Exchanges within a converged warp.
+template <class T> DEVICE T lane_xor(T value, int mask) {
+    return __shfl_xor_sync(ALL_LANES, value, mask);
+}
+template <class T> DEVICE T lane_read(T value, int lane) {
+    return __shfl_sync(ALL_LANES, value, lane);
+}
+// The lowest `distance` lanes get their own value.
+template <class T> DEVICE T lane_below(T value, int distance) {
+    return __shfl_up_sync(ALL_LANES, value, distance);
+}
+DEVICE bool any_lane(bool condition) { return __any_sync(ALL_LANES, condition); }
+
+// True in one lane of a converged warp.
+DEVICE bool elect_one() {
+    uint32_t elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(elected));
+    return elected;
+}
+
+// Barriers among some of a block's warps. Barrier 0 is the one of __syncthreads.
+DEVICE void named_barrier_sync(int barrier, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+DEVICE void named_barrier_arrive(int barrier, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// A warpgroup gives registers back, or takes them.
+template <int REGISTERS> DEVICE void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+template <int REGISTERS> DEVICE void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+// The compiler works the value out before this point, and moves no later use above it.
+template <class T> DEVICE void pin(T *&pointer) { asm volatile("" : "+l"(pointer)); }
+DEVICE void pin(uint32_t &value) { asm volatile("" : "+r"(value)); }
+DEVICE void pin(float &value) { asm volatile("" : "+f"(value)); }
+template <class T, int N> DEVICE void pin(T (&values)[N]) {
+#pragma unroll
+    for (T &value : values) pin(value);
+}
+
+// Parameters stay where they are, in the constant bank.
+// NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): they outlive the kernel
+template <class T> DEVICE const T &hold_parameters(const T &parameters) { return parameters; }
+
+// ---- Dependent launch ----
+
+// Lets the next kernel of the stream start, if it was launched as `dependent`.
+DEVICE void start_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
+// Returns once the previous kernel has ended and its writes are visible. The compiler may move
+// __ldg, and loads through `const __restrict__`, above it.
+DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// ---- Clusters ----
+
+// All threads of all blocks arrive, then wait. The relaxed arrival orders no memory.
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+DEVICE void cluster_arrive_relaxed() {
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// The same shared-memory location in block `rank` of the cluster.
+DEVICE uint32_t address_in_block(const void *pointer, int rank) {
+    uint32_t address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address)
+        : "r"(shared_address(pointer)), "r"(rank));
+    return address;
+}
+
+// Stores into a block of the cluster, and counts 4 bytes on that block's barrier.
+DEVICE void store_async(uint32_t address, float value, uint32_t barrier) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
+                 :
+                 : "r"(address), "f"(value), "r"(barrier));
+}
+
+// Arrives on a barrier of any block of the cluster, and announces bytes. Orders no memory.
+DEVICE void arrive_expecting_in_block(uint32_t barrier, int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.relaxed.cluster.shared::cluster.b64 _, [%0], %1;"
+                 :
+                 : "r"(barrier), "r"(bytes)
+                 : "memory");
+}
+
+// ---- mbarrier ----
+
+// In shared memory. A phase ends once all arrivals and all expected bytes have come; the first has
+// parity 0.
+struct Mbarrier {
+    uint64_t word;
+
+    DEVICE void init(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+                     :
+                     : "r"(shared_address(this)), "r"(arrivals)
+                     : "memory");
+    }
+    DEVICE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];"
+                     :
+                     : "r"(shared_address(this))
+                     : "memory");
+    }
+    DEVICE void arrive_expecting(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                     :
+                     : "r"(shared_address(this)), "r"(bytes)
+                     : "memory");
+    }
+    // Keeps the phase open until this thread's earlier async_copy calls have ended. It is not one
+    // of the phase's arrivals.
+    DEVICE void await_async_copies() {
+        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];"
+                     :
+                     : "r"(shared_address(this))
+                     : "memory");
+    }
+    // May sleep for a short while.
+    DEVICE bool passed(int parity) {
+        uint32_t done;
+        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+                     "selp.u32 %0, 1, 0, p; }"
+                     : "=r"(done)
+                     : "r"(shared_address(this)), "r"(parity)
+                     : "memory");
+        return done;
+    }
+    // Bounded, so that a bug cannot hang the card. It exits where it might trap, because with a
+    // trap here ptxas 13.0 ignores setmaxnreg and spills.
+    DEVICE void wait(int parity) {
+#pragma unroll 1
+        for (int tries = 0; !passed(parity); tries++)
+            if (tries > 1 << 20) asm volatile("exit;");
+    }
+};
+
+// After init, before the barrier that shows it to other threads and blocks.
+DEVICE void fence_mbarrier_init() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+// Orders this thread's ordinary shared-memory accesses before later bulk copies and wgmma.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Copies from global memory ----
+
+// A cached load that the compiler neither repeats nor moves above wait_for_previous_grid.
+template <class T> DEVICE T load_once(const void *pointer) {
+    return __ldca(static_cast<const T *>(pointer));
+}
+
+// Volatile in effect: the compiler may neither repeat the load nor move it above a wait.
+DEVICE int read_once(const int *entry) { return *static_cast<const volatile int *>(entry); }
+
+DEVICE void prefetch_l2(const void *pointer) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+}
+
+// The address and the size are multiples of 16.
+DEVICE void bulk_prefetch_l2(const void *pointer, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(pointer), "r"(bytes));
+}
+
+// The cache policy for data that is read once.
+DEVICE uint64_t evict_first_policy() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE uint64_t evict_normal_policy() {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+// SIZE is 4 or 16, and both addresses are multiples of it.
+template <int SIZE> DEVICE void async_copy(uint32_t shared, const void *global) {
+    if constexpr (SIZE == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared), "l"(global)
+                     : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared), "l"(global)
+                     : "memory");
+}
+DEVICE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Both addresses and the size are multiples of 16. The bytes count on `done`.
+DEVICE void bulk_copy(void *shared, const void *global, int bytes, Mbarrier &done) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1], %2, [%3];"
+                 :
+                 : "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&done))
+                 : "memory");
+}
+DEVICE void bulk_copy(void *shared, const void *global, int bytes, Mbarrier &done,
+                      uint64_t policy) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;"
+                 :
+                 : "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&done)),
+                   "l"(policy)
+                 : "memory");
+}
+
+// `map` is a CUtensorMap among the kernel's __grid_constant__ parameters.
+DEVICE void prefetch_tensor_map(const void *map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+// The box of a five-axis map at `corner`, innermost axis first. Its bytes count on `done`.
+DEVICE void tensor_copy(uint32_t shared, const void *map, const int (&corner)[5], Mbarrier &done,
+                        uint64_t policy) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
+                 :
+                 : "r"(shared), "l"(map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]),
+                   "r"(corner[3]), "r"(corner[4]), "r"(shared_address(&done)), "l"(policy)
+                 : "memory");
+}
+
+// ---- Shared memory ----
+
+DEVICE void store_shared_16(uint32_t address, uint4 value) {
+    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+                 : "memory");
+}
+
+DEVICE uint32_t load_shared_4(uint32_t address) {
+    uint32_t value;
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+    return value;
+}
+DEVICE uint2 load_shared_8(uint32_t address) {
+    uint2 value;
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(value.x), "=r"(value.y)
+                 : "r"(address)
+                 : "memory");
+    return value;
+}
+DEVICE uint4 load_shared_16(uint32_t address) {
+    uint4 value;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "r"(address)
+                 : "memory");
+    return value;
+}
+
+// Four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
+DEVICE void load_matrices(uint32_t (&fragment)[4], uint32_t row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                 : "r"(row)
+                 : "memory");
+}
+DEVICE void load_matrices_transposed(uint32_t (&fragment)[4], uint32_t row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+// ---- Arithmetic. `Half` is __half or __nv_bfloat16 ----
+
+template <class Half> constexpr bool IS_BF16 = std::is_same_v<Half, __nv_bfloat16>;
+
+// c (16 x 8) += a (16 x 16) b (16 x 8)
+template <class Half>
+DEVICE void mma_16x8x16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    if constexpr (IS_BF16<Half>)
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    else
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+            " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Two values in one word, rounded to nearest even.
+template <class Half> DEVICE uint32_t pack_pair(float low, float high) {
+    uint32_t pair;
+    if constexpr (IS_BF16<Half>)
+        asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    else
+        asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
+template <class Half> DEVICE float2 unpack_pair(uint32_t pair) {
+    if constexpr (IS_BF16<Half>)
+        return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+    else
+        return __half22float2(*reinterpret_cast<const __half2 *>(&pair));
+}
+
+DEVICE uint32_t multiply_f16_pairs(uint32_t a, uint32_t b) {
+    uint32_t product;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+    return product;
+}
+
+// Four e4m3 values as two f16 pairs, exactly.
+DEVICE uint2 e4m3x4_to_f16(uint32_t codes) {
+    uint2 pairs;
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+        "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(pairs.x), "=r"(pairs.y)
+        : "r"(codes));
+    return pairs;
+}
+
+// Rounds to nearest even and saturates; NaN stays NaN.
+DEVICE uint16_t pack_e4m3_pair(float low, float high) {
+    uint16_t pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
+// The bits of `chosen` where MASK has ones, and of `other` elsewhere, in one instruction.
+template <uint32_t MASK> DEVICE uint32_t select_bits(uint32_t chosen, uint32_t other) {
+    uint32_t bits;
+    asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(bits) : "r"(chosen), "r"(other), "n"(MASK));
+    return bits;
+}
+
+// Flushes subnormal results to zero.
+DEVICE float fast_exp2(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
+}
+
+#endif

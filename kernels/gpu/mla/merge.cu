@@ -1,0 +1,280 @@
+// The kernel that ends every mla_decode: it adds up the partials, and writes the results that no
+// attention block owns (empty requests, offenders, tokens of no request).
+//
+// It has the attention kernel's grid and runs beside it, so that by the time the partials exist
+// only their loads are left to do. A block finds the same pieces as its twin, and for piece i of a
+// pass of n it merges the i-th n-th of that pass's results. A thread takes eight columns at a time
+// from a few partials; where there are more, several lanes share the columns. The order
+// of the additions depends on n alone.
+#include "kernels/gpu/mla/kernels.h"
+#include "kernels/gpu/mla/results.cuh"
+
+namespace mla {
+namespace {
+
+constexpr int CHUNKS = MLA_VALUE / 8; // of 16 bytes, in a row of results
+
+// ---- Zeros ----
+
+DEVICE int block_number() { return this_team() * gridDim.x + this_member(); }
+DEVICE int block_count() { return gridDim.x * gridDim.y; }
+
+// The calling warp writes queries first, first + step, ... below end.
+DEVICE void zero_queries(const Params &p, int first, int end, int step) {
+    const int lane = threadIdx.x % WARP_SIZE;
+#pragma unroll 1
+    for (int query = first; query < end; query += step) {
+#pragma unroll 1
+        for (int head = 0; head < p.shape.heads; head++) {
+            auto *chunks = reinterpret_cast<uint4 *>(out_row(p, {query, head}));
+#pragma unroll
+            for (int i = CHUNKS - WARP_SIZE; i >= 0; i -= WARP_SIZE) chunks[i + lane] = {};
+            if (lane == 0) store_lse(p, {query, head}, -INFINITY);
+        }
+    }
+}
+
+// Everything that is known from the requests' bounds alone, shared among all warps of the grid.
+DEVICE void zero_idle_queries(const Params &p, bool bad_call) {
+    const int warp = threadIdx.x / WARP_SIZE * block_count() + block_number();
+    const int warps = MERGE_THREADS / WARP_SIZE * block_count();
+    const int tokens = p.shape.tokens;
+    int owned_begin = 0, owned_end = bad_call ? 0 : tokens;
+    if (p.shape.ragged && !bad_call) {
+        const int first = read_once(entries_of(p.qo_indptr));
+        if (first < 0 || first > tokens) *p.fault = FAULT_WORD(MLA_QO_INDPTR, 0, first);
+        owned_begin = min(max(first, 0), tokens);
+        owned_end = min(max(read_once(entries_of(p.qo_indptr) + p.shape.batch), 0), tokens);
+    }
+    zero_queries(p, warp, owned_begin, warps);
+    zero_queries(p, owned_end + warp, tokens, warps);
+#pragma unroll 1
+    for (int request = warp; request < p.shape.batch; request += warps) {
+        const CheckedRequest r = read_request(p, request);
+        if (r.fault)
+            *p.fault = r.fault;
+        else if (bad_call && r.falls) // the fall that let others reuse entries may have no queries
+            *p.fault = FAULT_WORD(MLA_KV_INDPTR, request + 1,
+                                  read_once(entries_of(p.kv_indptr) + request + 1));
+        if (r.length == 0) zero_queries(p, r.first_query, r.first_query + r.queries, 1);
+    }
+}
+
+// The last block to get here overwrites the results of marked requests, and clears the marks.
+DEVICE void zero_offenders(const Params &p) {
+    __threadfence();
+    __syncthreads();
+    const uint32_t others = block_count() - 1;
+    const bool last = threadIdx.x == 0 && atomicInc(&p.offenders->merged_blocks, others) == others;
+    if (!__syncthreads_or(last)) return;
+    __threadfence();
+#pragma unroll 1
+    for (int request = threadIdx.x / WARP_SIZE; request < p.shape.batch;
+         request += MERGE_THREADS / WARP_SIZE) {
+        if (!any_lane(p.offends[request])) continue;
+        const CheckedRequest r = read_request(p, request);
+        zero_queries(p, r.first_query, r.first_query + r.queries, 1);
+        p.offends[request] = 0;
+    }
+    p.offenders->any = 0;
+}
+
+// ---- Merging ----
+
+// What a block merges for one of its pieces.
+struct Share {
+    int pieces;            // of the pass
+    uint32_t first, start; // piece 0's partials, and piece i's at start + i * step
+    uint32_t step;
+    int first_row;
+    int begin, end; // chunks, counted along the block's query rows
+};
+
+DEVICE Share share_of(const Params &p, const Piece &piece, uint32_t total) {
+    const uint32_t units = units_in(p, piece.length);
+    Share share;
+    int number;
+    if (p.split.piece_limit > 0) {
+        const uint32_t size = fixed_piece_units(p, units);
+        share.pieces = (units + size - 1) / size;
+        number = units_in(p, piece.begin) / size;
+        share.first = share.start = fixed_partial(p, 0, piece.first_row);
+        share.step = fixed_partial(p, 1, 0);
+    } else {
+        // The bounds matter only if the lengths changed while the schedule read them.
+        const int first_team = min(team_holding(p, total, piece.pass_start), this_team());
+        const int last_team = team_holding(p, total, piece.pass_start + units - 1);
+        share.pieces = min(max(last_team, this_team()), p.split.teams - 1) - first_team + 1;
+        number = this_team() - first_team;
+        share.first = balanced_partial(p, first_team, true);
+        share.start = balanced_partial(p, first_team, false);
+        share.step = balanced_partial(p, first_team + 1, false) - share.start;
+    }
+    share.first_row = piece.first_row;
+    share.begin = piece.rows * CHUNKS * number / share.pieces;
+    share.end = piece.rows * CHUNKS * (number + 1) / share.pieces;
+    return share;
+}
+
+// Finding the shares first leaves nothing between their merges.
+struct Shares {
+    static constexpr int MOST = 8;
+    Share of[MOST];
+    int count;
+
+    DEVICE void collect(const Params &p, Cursor<MERGE_THREADS> &cursor, uint32_t total) {
+        Piece piece;
+        for (count = 0; count < MOST && cursor.next(p, piece);)
+            if (!piece.whole) of[count++] = share_of(p, piece, total);
+    }
+};
+
+// The attention kernel, which a thread awaits as late as it can.
+struct Twin {
+    bool ended = false;
+    uint32_t offended = 0;
+
+    DEVICE void await(const Params &p) {
+        if (ended) return;
+        wait_for_previous_grid();
+        offended = __ldcg(&p.offenders->any);
+        ended = true;
+    }
+};
+
+// Eight columns of up to DEPTH partials.
+template <int DEPTH> struct Terms {
+    const char *leader, *others; // the columns in the first partial, and in partial i less i steps
+    int to_group, count;
+    uint4 *out;
+    float *lse;
+    uint4 values[DEPTH];
+    float2 groups[DEPTH];
+
+    // Works out the addresses for pieces `first` and up. The lane with piece 0 stores the result.
+    DEVICE void aim(const Params &p, const Share &share, int chunk, int first) {
+        const uint32_t row = uint32_t(chunk) / CHUNKS, column = uint32_t(chunk) % CHUNKS * 8;
+        const auto columns_of = [&](uint32_t partial) {
+            return reinterpret_cast<const char *>(&p.partials[partial + row].value[column]);
+        };
+        others = columns_of(share.start + first * share.step);
+        leader = first == 0 ? columns_of(share.first) : others;
+        to_group = offsetof(Partial, group) + column / PARTIAL_GROUP * sizeof(PartialGroup) -
+                   column * sizeof(uint16_t);
+        count = chunk < share.end ? share.pieces - first : 0;
+        const QueryRow target = query_row(p, share.first_row + row);
+        const bool stores = chunk < share.end && first == 0;
+        out = stores ? reinterpret_cast<uint4 *>(out_row(p, target)) + column / 8 : nullptr;
+        lse = stores && column == 0 ? lse_of(p, target) : nullptr;
+        pin(leader);
+        pin(others);
+        pin(out);
+        pin(lse);
+    }
+
+    DEVICE void load(const Share &share) {
+#pragma unroll
+        for (int i = 0; i < DEPTH; i++) {
+            const char *columns = i == 0 ? leader : others + i * share.step * sizeof(Partial);
+            values[i] = {};
+            groups[i] = {-INFINITY, 0};
+            if (i >= count) continue;
+            groups[i] = __ldcg(reinterpret_cast<const float2 *>(columns + to_group));
+            values[i] = __ldcg(reinterpret_cast<const uint4 *>(columns));
+        }
+    }
+
+    // Adds up the terms of the lanes that are a multiple of `apart` apart.
+    DEVICE void merge(const Params &p, int apart) {
+        float top = LOWEST_SCORE, sum = 0, merged[8] = {};
+#pragma unroll
+        for (int i = 0; i < DEPTH; i++) top = fmaxf(top, groups[i].x);
+#pragma unroll 1
+        for (int d = apart; d < WARP_SIZE; d *= 2) top = fmaxf(top, lane_xor(top, d));
+#pragma unroll
+        for (int i = 0; i < DEPTH; i++) {
+            const float weight = fast_exp2(groups[i].x - top), factor = weight * groups[i].y;
+            const uint32_t pairs[4] = {values[i].x, values[i].y, values[i].z, values[i].w};
+            sum += weight;
+#pragma unroll
+            for (int k = 0; k < 4; k++) {
+                const float2 pair = unpack_pair<__half>(pairs[k]);
+                merged[2 * k] += factor * pair.x;
+                merged[2 * k + 1] += factor * pair.y;
+            }
+        }
+#pragma unroll 1
+        for (int d = apart; d < WARP_SIZE; d *= 2) {
+            sum += lane_xor(sum, d);
+#pragma unroll
+            for (float &x : merged) x += lane_xor(x, d);
+        }
+        const float factor = sum == 0 ? 0 : __fdividef(1, sum);
+        if (out)
+            *out = out_is_f16(p) ? pack_eight<__half>(merged, factor)
+                                 : pack_eight<__nv_bfloat16>(merged, factor);
+        if (lse) *lse = (top + __log2f(sum)) * LN_2;
+    }
+};
+
+// A thread takes WIDTH chunks at a time, each from DEPTH partials.
+template <int WIDTH, int DEPTH>
+DEVICE void merge_share(const Params &p, const Share &share, Twin &twin) {
+    const int shift = WIDTH > 1 ? 0 : 32 - __clz((share.pieces - 1) / DEPTH);
+    // Neighbouring lanes read neighbouring chunks; lanes that share one lie `apart`.
+    const int apart = WARP_SIZE >> shift, stride = MERGE_THREADS >> shift;
+    const int lane = threadIdx.x % WARP_SIZE, sharer = (lane << shift) / WARP_SIZE;
+    const int own = threadIdx.x / WARP_SIZE * apart + (lane & (apart - 1));
+#pragma unroll 1
+    for (int first = share.begin + own; any_lane(first < share.end); first += WIDTH * stride) {
+        Terms<DEPTH> terms[WIDTH];
+#pragma unroll
+        for (int i = 0; i < WIDTH; i++) terms[i].aim(p, share, first + i * stride, sharer * DEPTH);
+        twin.await(p);
+#pragma unroll
+        for (Terms<DEPTH> &chunk : terms) chunk.load(share);
+#pragma unroll
+        for (Terms<DEPTH> &chunk : terms) chunk.merge(p, apart);
+    }
+}
+
+// Except for three pieces, each choice covers 16 query rows in one trip to the L2.
+DEVICE void merge(const Params &p, const Share &share, Twin &twin) {
+    if (share.pieces <= 2)
+        merge_share<2, 2>(p, share, twin);
+    else if (share.pieces == 3 || (__popc(share.pieces) == 1 && share.pieces <= 4 * WARP_SIZE))
+        merge_share<1, 4>(p, share, twin);
+    else
+        merge_share<1, MAX_PIECES / WARP_SIZE>(p, share, twin);
+}
+
+__global__ void __launch_bounds__(MERGE_THREADS, 4)
+    mla_merge(const __grid_constant__ Params parameters) {
+    const Params &p = hold_parameters(parameters);
+    __shared__ Schedule<MERGE_THREADS> schedule;
+    __shared__ Shares shares;
+    start_next_grid();
+    schedule.open(p);
+    zero_idle_queries(p, schedule.bad_call);
+    Twin twin;
+    do {
+        Cursor cursor(schedule);
+        for (int count = Shares::MOST; count == Shares::MOST;) {
+            // The last warp has the least to zero.
+            if (threadIdx.x == MERGE_THREADS - 1) shares.collect(p, cursor, schedule.total);
+            __syncthreads();
+            count = shares.count;
+#pragma unroll 1
+            for (int i = 0; i < count; i++) merge(p, shares.of[i], twin);
+            if (count == Shares::MOST) __syncthreads();
+        }
+    } while (schedule.next_window(p));
+    twin.await(p);
+    if (twin.offended) zero_offenders(p);
+}
+
+} // namespace
+
+Kernel merge_kernel() { return mla_merge; }
+
+} // namespace mla

@@ -1,0 +1,74 @@
+// Where an attention kernel leaves a query row's result: in `out` and `lse` if the piece is whole,
+// otherwise in a Partial for the merge kernel.
+#ifndef DECODED_KERNELS_GPU_MLA_RESULTS_CUH
+#define DECODED_KERNELS_GPU_MLA_RESULTS_CUH
+
+#include "kernels/gpu/mla/schedule.cuh"
+
+namespace mla {
+
+DEVICE char *out_row(const Params &p, QueryRow row) {
+    return p.out.data + row.query * p.out.stride[0] + row.head * p.out.stride[1];
+}
+
+// Null if the call wants no lse.
+DEVICE float *lse_of(const Params &p, QueryRow row) {
+    if (p.lse.dtype == DCD_NO_DTYPE) return nullptr;
+    return reinterpret_cast<float *>(p.lse.data + row.query * p.lse.stride[0]) + row.head;
+}
+
+DEVICE void store_lse(const Params &p, QueryRow row, float log2_sum) {
+    if (p.lse.dtype != DCD_NO_DTYPE) *lse_of(p, row) = log2_sum * LN_2;
+}
+
+DEVICE bool out_is_f16(const Params &p) { return p.out.dtype == DCD_F16; }
+
+template <class Half> DEVICE uint4 pack_eight(const float (&x)[8], float factor) {
+    return {pack_pair<Half>(x[0] * factor, x[1] * factor),
+            pack_pair<Half>(x[2] * factor, x[3] * factor),
+            pack_pair<Half>(x[4] * factor, x[5] * factor),
+            pack_pair<Half>(x[6] * factor, x[7] * factor)};
+}
+
+// Stores a thread's columns of one query row, all within one group of PARTIAL_GROUP columns.
+class ResultRow {
+  public:
+    // The result is the accumulators times `factor`, which is 0 if the query saw no row. `bound` is
+    // at least the magnitude of each accumulator in the group, and the same in all its threads; a
+    // tight one keeps a partial's f16 values normal. `row` is below piece.rows.
+    DEVICE ResultRow(const Params &p, const Piece &piece, int row, float factor, float bound)
+        : f16(!piece.whole || out_is_f16(p)) {
+        if (piece.whole) {
+            values = out_row(p, query_row(p, piece.first_row + row));
+            to_stored = factor;
+        } else {
+            const uint32_t exponent = max(__float_as_uint(bound) >> 23, 15u);
+            values = reinterpret_cast<char *>(p.partials + piece.partial + row);
+            to_stored = __uint_as_float((268 - exponent) << 23); // the bound goes below 2^15
+            from_stored = __uint_as_float((exponent - 14) << 23) * factor;
+        }
+    }
+
+    DEVICE void store(int column, const float (&x)[8]) const {
+        *reinterpret_cast<uint4 *>(values + 2 * column) =
+            f16 ? pack_eight<__half>(x, to_stored) : pack_eight<__nv_bfloat16>(x, to_stored);
+    }
+
+    // One thread calls this for each group. `log2_sum` is log2(sum(exp(score))), or -inf.
+    DEVICE void finish(const Params &p, const Piece &piece, int row, int group,
+                       float log2_sum) const {
+        if (!piece.whole)
+            reinterpret_cast<Partial *>(values)->group[group] = {log2_sum, from_stored};
+        else if (group == 0)
+            store_lse(p, query_row(p, piece.first_row + row), log2_sum);
+    }
+
+  private:
+    char *values;
+    float to_stored, from_stored = 0;
+    bool f16;
+};
+
+} // namespace mla
+
+#endif
