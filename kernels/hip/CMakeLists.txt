@@ -1,0 +1,13 @@
+# The HIP back end: a module that links ROCm's runtime. The emulator builds the same parts again.
+add_library(hip_host OBJECT allocation.c discover.c runtime.c status.c)
+list(JOIN DECODED_HIP_TARGETS " " chips)
+target_compile_definitions(hip_host PRIVATE DECODED_HIP_TARGETS="${chips}")
+target_link_libraries(hip_host PUBLIC proto PRIVATE hip::headers)
+
+set(kernels mla/plan.hip ../gpu/mla/merge.cu gdn.hip gemv.hip portable.hip)
+list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+set_property(GLOBAL PROPERTY HIP_KERNELS ${kernels})
+
+add_library(decoded_hip MODULE)
+hip_sources(decoded_hip ${kernels})
+target_link_libraries(decoded_hip PRIVATE gpu_host hip_host)
