@@ -1,0 +1,170 @@
+/* Launching the calls that merge.c has put in one flight. Their tokens are gathered into one x,
+ * multiplied in one launch and scattered to their own outputs. A token's bits do not depend on its
+ * company, so each client gets what it would alone. */
+#include "daemon/device/internal.h"
+
+#include <stdlib.h>
+
+enum { SCRATCH_ALIGNMENT = 256, MOST_SCRATCH = 16 << 20, REPEATS_TO_RECORD = 8 };
+
+/* All that a pass's launches depend on. It is compared as bytes, so it starts as zeros. */
+typedef struct pass {
+    op_checked call;
+    copy_span gather[GEMV_MAX_TOKENS], scatter[GEMV_MAX_TOKENS];
+} pass;
+
+/* What a lane keeps for the passes that it leads. Clients that meet once tend to meet again, and a
+ * graph starts their pass sooner than three launches do. */
+struct merge_state {
+    char *scratch;
+    uint64_t scratch_bytes;
+    pass latest, recorded;
+    int repeats; /* of `latest` */
+    backend_graph *graph;
+    binding *graph_binding;
+};
+
+static void drop_graph(scheduler *s, merge_state *m) {
+    if (!m->graph) return;
+    s->api->graph_destroy(m->graph);
+    plan_unpin(s, m->graph_binding);
+    m->graph = NULL;
+}
+
+void merge_forget_lane(scheduler *s, lane *l) {
+    if (!l->merge) return;
+    drop_graph(s, l->merge);
+    s->api->scratch_free(l->stream, l->merge->scratch);
+    count_down(&s->setup.stats->workspace_bytes, l->merge->scratch_bytes);
+    free(l->merge);
+    l->merge = NULL;
+}
+
+static uint64_t x_row_bytes(const gemv_shape *shape) {
+    return (uint64_t)shape->k * dcd_dtype_size(shape->x_dtype);
+}
+
+static uint64_t out_row_bytes(const gemv_shape *shape) {
+    return (uint64_t)shape->m * dcd_dtype_size(shape->out_dtype);
+}
+
+static uint64_t out_row_pitch(const gemv_shape *shape) {
+    return (out_row_bytes(shape) + SCRATCH_ALIGNMENT - 1) / SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT;
+}
+
+/* The scratch is not held against the client's workspace, which would fail calls that it could
+ * make alone. So it has a small limit of its own. */
+bool merge_reserve(scheduler *s, lane *l, const gemv_shape *shape) {
+    const uint64_t bytes = GEMV_MAX_TOKENS * (x_row_bytes(shape) + out_row_pitch(shape));
+    if (l->merge && l->merge->scratch_bytes >= bytes) return true;
+    if (bytes > MOST_SCRATCH || bytes > s->setup.settings->max_workspace) return false;
+    merge_forget_lane(s, l);
+    void *memory;
+    merge_state *m = calloc(1, sizeof *m);
+    if (!m || s->api->scratch_alloc(l->stream, bytes, &memory, NULL) != DCD_OK) {
+        free(m);
+        return false;
+    }
+    m->scratch = memory;
+    m->scratch_bytes = bytes;
+    count_up(&s->setup.stats->workspace_bytes, bytes);
+    l->merge = m;
+    return true;
+}
+
+static int by_lane(const job *a, const job *b) { return (a->lane > b->lane) - (a->lane < b->lane); }
+
+static void describe_pass(const lane *l, flight *f, pass *p) {
+    DL_SORT(f->jobs, by_lane); /* the same clients make the same pass, however they arrived */
+    memset(p, 0, sizeof *p);
+    memcpy(&p->call, program_of(f->jobs)->calls, sizeof p->call);
+    gemv_args *all = &p->call.args.gemv;
+    const uint64_t x_row = x_row_bytes(&all->shape), out_row = out_row_bytes(&all->shape);
+    const uint64_t out_pitch = out_row_pitch(&all->shape);
+    all->x.data = l->merge->scratch;
+    all->x.stride[1] = (int64_t)x_row;
+    all->out.data = l->merge->scratch + GEMV_MAX_TOKENS * x_row;
+    all->out.stride[1] = (int64_t)out_pitch;
+
+    int n = 0;
+    const job *j;
+    DL_FOREACH (f->jobs, j) {
+        const gemv_args *own = &program_of(j)->calls[0].args.gemv;
+        for (int token = 0; token < own->shape.n; token++, n++) {
+            p->gather[n] =
+                (copy_span){all->x.data + n * x_row, own->x.data + token * own->x.stride[1], x_row};
+            p->scatter[n] = (copy_span){own->out.data + token * own->out.stride[1],
+                                        all->out.data + n * out_pitch, out_row};
+        }
+    }
+    all->shape.n = p->call.shape.gemv.n = n;
+}
+
+/* A pass has no indices, so nothing is ever written to its fault word. */
+static dcd_code enqueue_pass(const scheduler *s, lane *l, const pass *p, const binding *b,
+                             dcd_error *error) {
+    const int tokens = p->call.shape.gemv.n;
+    TRY(s->api->copy_spans(l->stream, p->gather, tokens, error));
+    TRY(plan_launch(s, b, &p->call, l->flights[0].device->faults, error));
+    return s->api->copy_spans(l->stream, p->scatter, tokens, error);
+}
+
+/* Takes over the binding, unless the pass could not be recorded. */
+static bool record_pass(scheduler *s, lane *l, const pass *p, binding *b) {
+    merge_state *m = l->merge;
+    backend_graph *graph = NULL;
+    if (s->api->capture_begin(l->stream, NULL) != DCD_OK) return false;
+    const dcd_code code = enqueue_pass(s, l, p, b, NULL);
+    if (s->api->capture_end(l->stream, &graph, NULL) != DCD_OK) return false;
+    if (code != DCD_OK) {
+        s->api->graph_destroy(graph);
+        return false;
+    }
+    drop_graph(s, m);
+    m->graph = graph;
+    m->graph_binding = b;
+    memcpy(&m->recorded, p, sizeof *p);
+    return true;
+}
+
+/* Differences in padding can only make equal passes look different. */
+static bool same_bytes(const void *a, const void *b) { return memcmp(a, b, sizeof(pass)) == 0; }
+
+/* The lane has nothing else in flight, so its scratch and its graph are free. */
+static dcd_code run_pass(scheduler *s, lane *l, const pass *p, dcd_error *error) {
+    merge_state *m = l->merge;
+    m->repeats = same_bytes(p, &m->latest) ? m->repeats + (m->repeats <= REPEATS_TO_RECORD) : 0;
+    memcpy(&m->latest, p, sizeof *p);
+    if (m->graph && same_bytes(p, &m->recorded))
+        return s->api->graph_launch(l->stream, m->graph, error);
+    binding *b;
+    TRY(plan_bind(s, l, &p->call, &b, error));
+    if (m->repeats == REPEATS_TO_RECORD && s->setup.device->graphs && record_pass(s, l, p, b))
+        return s->api->graph_launch(l->stream, m->graph, error);
+    const dcd_code code = enqueue_pass(s, l, p, b, error);
+    plan_unpin(s, b);
+    return code;
+}
+
+static dcd_code launch_pass(scheduler *s, lane *l, flight *f, dcd_error *error) {
+    pass p;
+    const job *j;
+    describe_pass(l, f, &p);
+    DL_FOREACH (f->jobs, j) TRY(launch_copies(s, l, j->before, error));
+    TRY(run_pass(s, l, &p, error));
+    DL_FOREACH (f->jobs, j) TRY(launch_copies(s, l, j->after, error));
+    return DCD_OK;
+}
+
+void merge_launch(scheduler *s, lane *l, flight *f) {
+    dcd_error error;
+    const dcd_code code = launch_pass(s, l, f, &error);
+    exit_if_device_lost(code, &error);
+    launch_signal(s, l, f);
+    job *j;
+    DL_FOREACH (f->jobs, j) {
+        if (code != DCD_OK) j->error = error;
+        count_up(&s->setup.stats->merged_calls, 1);
+    }
+    count_up(&s->setup.stats->merged_passes, 1);
+}

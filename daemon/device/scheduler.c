@@ -1,0 +1,195 @@
+/* The device thread's loop: take jobs, poll doorbells and completions, launch, and rest. It spins
+ * for a while after the last event, naps while long work runs, and otherwise sleeps. */
+#include "daemon/device/internal.h"
+#include "daemon/log.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+enum {
+    POLLED_SLEEP_US = 2000,
+    SHORTEST_NAP_US = 20,
+    LONGEST_NAP_US = 1000,
+    WAKE_EVENTS = 64,
+};
+
+/* Bytes of work a nanosecond, far below what any kernel manages. Slower than this is a stall. */
+#define SLOWEST_GPU_RATE 20.0
+#define SLOWEST_CPU_RATE 0.001
+
+void exit_if_device_lost(dcd_code code, const dcd_error *error) {
+    if (code != DCD_DEVICE_ERROR) return;
+    log_line("the device is lost: %s", error->message);
+    _exit(EXIT_FAILURE);
+}
+
+static void mailbox_put(mailbox *box, job *j) {
+    pthread_mutex_lock(&box->lock);
+    DL_APPEND(box->jobs, j);
+    atomic_store(&box->filled, true);
+    pthread_mutex_unlock(&box->lock);
+}
+
+static job *mailbox_take(mailbox *box) {
+    if (!atomic_load(&box->filled)) return NULL;
+    pthread_mutex_lock(&box->lock);
+    job *jobs = box->jobs;
+    box->jobs = NULL;
+    atomic_store(&box->filled, false);
+    pthread_mutex_unlock(&box->lock);
+    return jobs;
+}
+
+static void wake(const scheduler *s) { eventfd_write(s->wake_fd, 1); }
+
+void scheduler_submit(scheduler *s, job *j) {
+    mailbox_put(&s->inbox, j);
+    if (atomic_load(&s->asleep)) wake(s);
+}
+
+job *scheduler_collect(scheduler *s) { return mailbox_take(&s->outbox); }
+
+void job_finish(scheduler *s, job *j) {
+    if (j->kind == JOB_RUN) count_job(s, j);
+    if (j->kind == JOB_RUN && j->doorbell) {
+        doorbell_answer(j->doorbell);
+        return;
+    }
+    mailbox_put(&s->outbox, j);
+    s->setup.notify(s->setup.context);
+}
+
+static bool on_cpu(const scheduler *s) { return strcmp(s->api->name, "cpu") == 0; }
+
+static void promise_progress(scheduler *s, uint64_t now) {
+    const double allowed = s->work_in_flight / (on_cpu(s) ? SLOWEST_CPU_RATE : SLOWEST_GPU_RATE);
+    atomic_store_explicit(&s->progress_due_ns, now + (uint64_t)allowed, memory_order_relaxed);
+}
+
+uint64_t scheduler_overdue_ns(const scheduler *s, uint64_t now) {
+    const uint64_t due = atomic_load_explicit(&s->progress_due_ns, memory_order_relaxed);
+    return due && now > due ? now - due : 0;
+}
+
+/* Until someone wakes us or `timeout_us` passes; without a limit if that is 0. */
+static void sleep_for(scheduler *s, uint64_t timeout_us) {
+    bool polled = false;
+    atomic_store(&s->asleep, true);
+    if (!atomic_load(&s->inbox.filled) && doorbells_sleep(s, &polled)) {
+        if (polled && !timeout_us) timeout_us = POLLED_SLEEP_US;
+        const struct timespec timeout = {.tv_nsec = (long)(timeout_us * NS_PER_US)};
+        struct pollfd wait = {s->epoll_fd, POLLIN, 0};
+        struct epoll_event events[WAKE_EVENTS];
+        const bool woken = ppoll(&wait, 1, timeout_us ? &timeout : NULL, NULL) > 0;
+        const int count = woken ? epoll_wait(s->epoll_fd, events, WAKE_EVENTS, 0) : 0;
+        for (int i = 0; i < count; i++) {
+            eventfd_t ignored;
+            if (events[i].data.ptr)
+                doorbell_woken(s, events[i].data.ptr, now_ns());
+            else
+                eventfd_read(s->wake_fd, &ignored);
+        }
+    }
+    atomic_store(&s->asleep, false);
+}
+
+static void rest(scheduler *s, uint64_t quiet_us) {
+    if (!s->active) {
+        atomic_store_explicit(&s->progress_due_ns, 0, memory_order_relaxed);
+        sleep_for(s, 0);
+        return;
+    }
+    /* After a fault the signal never comes, so ask. */
+    dcd_error error;
+    if (s->running) exit_if_device_lost(s->api->stream_health(s->running->stream, &error), &error);
+    const uint64_t nap_us = SHORTEST_NAP_US + quiet_us / 16;
+    sleep_for(s, nap_us < LONGEST_NAP_US ? nap_us : LONGEST_NAP_US);
+}
+
+static bool take_jobs(scheduler *s) {
+    job *jobs = mailbox_take(&s->inbox), *j, *next;
+    DL_FOREACH_SAFE (jobs, j, next) lane_enqueue(s, j);
+    return jobs != NULL;
+}
+
+static void *device_thread(void *argument) {
+    scheduler *s = argument;
+    const bool crowded = on_cpu(s) || !has_cores_to_spin();
+    uint64_t last_event = 0;
+    while (!atomic_load(&s->stopping)) {
+        const uint64_t now = now_ns();
+        const bool draining = atomic_load(&s->draining);
+        bool happened = lanes_poll(s, now);
+        happened |= take_jobs(s);
+        if (!draining) happened |= doorbells_poll(s, now);
+        if (happened) promise_progress(s, now); /* a launch can hang too */
+        happened |= lanes_dispatch(s, now);
+        if (draining) atomic_store(&s->drained, !s->active);
+        if (happened) {
+            last_event = now_ns();
+            promise_progress(s, last_event);
+        } else if (now - last_event >= s->setup.settings->spin_us * NS_PER_US) {
+            rest(s, (now - last_event) / NS_PER_US);
+        } else if (crowded) {
+            sched_yield();
+        }
+    }
+    return NULL;
+}
+
+void scheduler_drain(scheduler *s) {
+    atomic_store(&s->draining, true);
+    wake(s);
+}
+
+bool scheduler_drained(const scheduler *s) { return atomic_load(&s->drained); }
+
+static void scheduler_free(scheduler *s) {
+    plans_clear(s);
+    if (s->reports.host) s->api->slab_destroy(&s->reports);
+    close_fd(&s->epoll_fd);
+    close_fd(&s->wake_fd);
+    free(s);
+}
+
+static dcd_code scheduler_open(scheduler *s, dcd_error *error) {
+    struct epoll_event event = {.events = EPOLLIN};
+    s->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
+    s->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (s->epoll_fd < 0 || s->wake_fd < 0 ||
+        epoll_ctl(s->epoll_fd, EPOLL_CTL_ADD, s->wake_fd, &event) != 0)
+        return fail_errno(error, "cannot set up the device thread");
+    const uint64_t unit = s->setup.device->slab_unit;
+    const uint64_t bytes = (uint64_t)s->setup.lanes * LANE_DEPTH * sizeof(report);
+    TRY(s->api->slab_create(MEMORY_HOST, (bytes + unit - 1) / unit * unit, &s->reports, error));
+    if (pthread_create(&s->thread, NULL, device_thread, s) != 0)
+        return fail(error, DCD_OUT_OF_MEMORY, "cannot start the device thread");
+    pthread_setname_np(s->thread, "decoded-device");
+    return DCD_OK;
+}
+
+dcd_code scheduler_start(const scheduler_setup *setup, scheduler **started, dcd_error *error) {
+    scheduler *s = calloc(1, sizeof *s);
+    if (!s) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for the scheduler");
+    s->setup = *setup;
+    s->api = setup->api;
+    pthread_mutex_init(&s->inbox.lock, NULL);
+    pthread_mutex_init(&s->outbox.lock, NULL);
+    const dcd_code code = scheduler_open(s, error);
+    if (code == DCD_OK)
+        *started = s;
+    else
+        scheduler_free(s);
+    return code;
+}
+
+void scheduler_stop(scheduler *s) {
+    atomic_store(&s->stopping, true);
+    wake(s);
+    pthread_join(s->thread, NULL);
+    scheduler_free(s);
+}
