@@ -1,0 +1,36 @@
+add_library(decoded_client SHARED
+  lib/buffers.c lib/call.c lib/client.c lib/descriptors.c lib/doorbell.c lib/driver.c
+  lib/driver_cuda.c lib/driver_hip.c
+  lib/json.c lib/link.c lib/mapping.c lib/names.c lib/outputs.c lib/request.c lib/stats.c
+  lib/submit.c)
+set_target_properties(decoded_client PROPERTIES OUTPUT_NAME decoded)
+target_include_directories(decoded_client
+  PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+         $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/proto/include>
+  PRIVATE ${UTHASH_INCLUDE_DIR})
+target_link_libraries(decoded_client
+  PRIVATE wire nng::nng PkgConfig::jansson Threads::Threads ${CMAKE_DL_LIBS})
+public_library(decoded_client)
+
+# Parts of decodectl that the tests also use.
+add_library(safetensors STATIC ctl/safetensors.c)
+target_link_libraries(safetensors PUBLIC proto PkgConfig::jansson)
+add_library(private_daemon STATIC ctl/private_daemon.c)
+target_link_libraries(private_daemon PUBLIC decoded_client wire)
+
+add_executable(decodectl
+  ctl/call.c ctl/checkpoint.c ctl/command.c ctl/demo.c ctl/demo_ops.c ctl/layers.c ctl/load.c
+  ctl/main.c ctl/names.c ctl/plan.c ctl/stats.c
+  ctl/admin.c ctl/doctor.c ctl/top.c)
+target_include_directories(decodectl PRIVATE ${UTHASH_INCLUDE_DIR})
+target_link_libraries(decodectl PRIVATE decoded_client nvidia_survey private_daemon safetensors)
+
+target_sources(decodectl PRIVATE
+  ctl/bench/command.c ctl/bench/crew.c ctl/bench/direct.c ctl/bench/helpers.c ctl/bench/process.c
+  ctl/bench/report.c ctl/bench/rows.c ctl/bench/served.c)
+target_link_libraries(decodectl PRIVATE kernels nng::nng) # for bench's baselines
+
+add_executable(example_gemv examples/gemv.c)
+target_link_libraries(example_gemv PRIVATE decoded_client)
+add_executable(example_in_process examples/in_process.c)
+target_link_libraries(example_in_process PRIVATE decoded_kernels)

@@ -1,0 +1,56 @@
+#include "client/ctl/command.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+static void *or_exit(void *memory) {
+    if (memory) return memory;
+    fputs("decodectl: out_of_memory: no host memory\n", stderr);
+    exit(EXIT_FAILURE);
+}
+
+void *allocate(size_t count, size_t size) { return or_exit(calloc(count ? count : 1, size)); }
+
+void *reallocate(void *memory, size_t count, size_t size) {
+    return or_exit(reallocarray(memory, count ? count : 1, size));
+}
+
+char *format_text(const char *format, ...) {
+    char *text;
+    va_list arguments;
+    va_start(arguments, format);
+    const int length = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    return or_exit(length < 0 ? NULL : text);
+}
+
+void print_safely(FILE *stream, const char *text) {
+    for (; *text; text++) putc((unsigned char)*text < ' ' || *text == '\x7f' ? '?' : *text, stream);
+}
+
+void warn(const char *format, ...) {
+    char text[DCD_MESSAGE_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    fputs("decodectl: warning: ", stderr);
+    print_safely(stderr, text);
+    putc('\n', stderr);
+}
+
+bool ends_with(const char *text, const char *suffix) {
+    const size_t length = strlen(text), suffix_length = strlen(suffix);
+    return length >= suffix_length && strcmp(text + length - suffix_length, suffix) == 0;
+}
+
+size_text size_to_text(uint64_t bytes) {
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    double value = (double)bytes;
+    size_t unit = 0;
+    for (; value >= 1024 && unit + 1 < COUNT_OF(units); unit++) value /= 1024;
+    size_text out;
+    snprintf(out.text, sizeof out.text, "%.*f %s", unit ? 1 : 0, value, units[unit]);
+    return out;
+}

@@ -1,0 +1,63 @@
+/* What the library's files share about a client. */
+#ifndef DECODED_CLIENT_CLIENT_H
+#define DECODED_CLIENT_CLIENT_H
+
+#include "client/lib/json.h"
+#include "client/lib/link.h"
+#include "proto/local.h"
+
+#include <stdatomic.h>
+
+typedef struct client_limits {
+    uint64_t message_bytes, inline_bytes, queue_depth, queue_bytes, reply_cache_bytes;
+} client_limits;
+
+struct dcd_client {
+    /* Fixed once dcd_connect has returned. */
+    url_text url;
+    nng_socket socket;
+    char *tls_ca_file;
+    pthread_t redialer;
+    bool has_redialer;
+    nng_dialer dialer; /* the redialer's */
+    int timeout_ms;
+    char token[WIRE_TOKEN_BYTES];
+    size_t token_size;
+    json_t *first_hello; /* owns the text that dcd_info_text hands out */
+
+    atomic_int references; /* the caller's, and one for each request and doorbell that it holds */
+
+    pthread_mutex_t lock; /* of this group, and of every request's state */
+    pthread_cond_t room;  /* in the daemon's queue */
+    pthread_cond_t connection_lost;
+    bool closed;
+    int connections, reconnect_ms;
+    uint64_t give_up_at; /* while there is no connection */
+    json_t *latest_hello;
+    client_limits limits;
+    uint64_t next_seq;
+    uint64_t queued_bytes; /* of the unanswered requests */
+    uint64_t reply_bytes;  /* expected, summed over every request so far */
+    dcd_request *unanswered, *spare, *all;
+    dcd_request *greeting; /* the hello that follows each redial */
+
+    pthread_mutex_t mapping_lock;
+    struct mapped_buffer *mapped_buffers;
+    struct mapped_slab *mapped_slabs;
+
+    pthread_mutex_t publishing; /* a publish in several messages must not meet another */
+};
+
+/* Refuses a NULL client and a forked process. */
+dcd_code client_check(const dcd_client *client, dcd_error *error);
+client_limits client_limits_now(dcd_client *client);
+/* With the lock held. */
+dcd_code client_note_hello(dcd_client *client, const wire_value *reply, dcd_error *error);
+/* Drops a reference; the last one frees the client. */
+void client_release(dcd_client *client);
+
+/* Each ends mappings, and asks the daemon nothing. */
+void mapping_forget(dcd_client *client, dcd_buffer buffer);
+void mapping_forget_all(dcd_client *client);
+
+#endif

@@ -1,0 +1,54 @@
+/* The few things that the library needs from a GPU's driver, which it loads on first use.
+ * `uuid` names the daemon's GPU; it is empty for a daemon on the CPU. */
+#ifndef DECODED_CLIENT_DRIVER_H
+#define DECODED_CLIENT_DRIVER_H
+
+#include "client/lib/link.h"
+
+/* Memory that the GPU can reach, and the context that it was made reachable in. */
+typedef struct gpu_view {
+    void *address; /* for the device */
+    size_t size;
+    void *context;
+} gpu_view;
+
+typedef struct gpu_driver {
+    dcd_code (*map)(const char *uuid, int fd, size_t size, bool writable, gpu_view *view,
+                    dcd_error *error);
+    void (*unmap)(const gpu_view *view);
+    /* The handle of the allocation that holds the range, and where in it the range starts. */
+    dcd_code (*ipc_handle)(const char *uuid, const void *pointer, uint64_t size,
+                           char handle[DCD_IPC_HANDLE_BYTES], uint64_t *offset, dcd_error *error);
+    /* Also works while a stream is being captured. */
+    dcd_code (*pin)(const char *uuid, void *page, size_t size, gpu_view *view, dcd_error *error);
+    void (*unpin)(void *page, const gpu_view *view);
+    /* Makes the stream write `value` to the view's first word, and wait until that is 0 again. */
+    dcd_code (*ring)(const gpu_view *view, uint32_t value, void *stream, dcd_error *error);
+} gpu_driver;
+
+extern const gpu_driver cuda_driver, hip_driver;
+
+typedef struct driver_symbol {
+    const char *name;
+    void *pointer; /* to a function pointer */
+} driver_symbol;
+
+/* `library` is what dlopen gave, which may be NULL. */
+dcd_code driver_look_up(void *library, const char *name, const driver_symbol *symbols, size_t count,
+                        dcd_error *error);
+
+typedef struct driver_loading {
+    dcd_code (*load)(dcd_error *error);
+    pthread_mutex_t lock;
+    bool tried;
+    dcd_error failure;
+} driver_loading;
+
+/* Calls `load` the first time, and gives its result every time. */
+dcd_code driver_load_once(driver_loading *loading, dcd_error *error);
+
+/* The driver that goes with the daemon's back end, and that GPU's UUID. */
+dcd_code driver_for(dcd_client *client, const gpu_driver **driver, const char **uuid,
+                    dcd_error *error);
+
+#endif

@@ -1,0 +1,12 @@
+/* The daemon's open-ended replies, as JSON. */
+#ifndef DECODED_CLIENT_JSON_H
+#define DECODED_CLIENT_JSON_H
+
+#include "proto/wire.h"
+
+#include <jansson.h>
+
+/* What JSON cannot hold, such as bytes, becomes null. NULL if memory runs out. */
+json_t *wire_to_json(const wire_value *value);
+
+#endif
