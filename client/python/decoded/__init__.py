@@ -1,0 +1,69 @@
+"""LLM decode kernels, from a daemon (`connect`) or in this process (`ops`). See docs/python.md."""
+
+from . import _native, hf, nvfp4, ops
+from .client import Client, connect
+from .daemon import Daemon
+from .errors import (
+    IO,
+    BadArgument,
+    BadHandle,
+    BadIndex,
+    BadMessage,
+    Busy,
+    Deadline,
+    Denied,
+    DeviceError,
+    Disconnected,
+    Error,
+    Exists,
+    Expired,
+    Forked,
+    InUse,
+    Limit,
+    NoDevice,
+    NotFound,
+    OutcomeUnknown,
+    OutOfMemory,
+    OutOfOrder,
+    Timeout,
+    Unsupported,
+)
+from .request import Request
+from .step import Step
+from .tensor import Tensor
+
+__version__: str = _native.client.dcd_version().decode()
+__all__ = [
+    "BadArgument",
+    "BadHandle",
+    "BadIndex",
+    "BadMessage",
+    "Busy",
+    "Client",
+    "Daemon",
+    "Deadline",
+    "Denied",
+    "DeviceError",
+    "Disconnected",
+    "Error",
+    "Exists",
+    "Expired",
+    "Forked",
+    "IO",
+    "InUse",
+    "Limit",
+    "NoDevice",
+    "NotFound",
+    "OutOfMemory",
+    "OutOfOrder",
+    "OutcomeUnknown",
+    "Request",
+    "Step",
+    "Tensor",
+    "Timeout",
+    "Unsupported",
+    "connect",
+    "hf",
+    "nvfp4",
+    "ops",
+]

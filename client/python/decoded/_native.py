@@ -1,0 +1,225 @@
+"""libdecoded and libdecoded_kernels through ctypes, which releases the GIL in every call."""
+
+import ctypes
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_uint
+from ctypes import c_uint32 as u32
+from ctypes import c_uint64 as u64
+from ctypes import c_void_p as pointer
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import errors
+
+PREFIX = Path(os.environ.get("DECODED_BUILD") or Path(__file__).parent / "native").resolve()
+MAX_DIMS = 6
+INPUT, OUTPUT, UPDATED = range(3)
+FAILED_CALL = 2
+
+
+class Failure(Structure):
+    _fields_ = [("code", c_int), ("message", ctypes.c_char * 508)]
+
+    def exception(self, call: int = -1) -> errors.Error:
+        kind = errors.BY_CODE.get(client.dcd_code_name(self.code).decode(), errors.Error)
+        made = kind(self.message.decode(errors="replace"))
+        made.call = call if call >= 0 else None
+        return made
+
+
+class Layout(Structure):
+    _fields_ = [
+        ("dtype", c_int),
+        ("ndim", c_int32),
+        ("shape", c_int64 * MAX_DIMS),
+        ("strides", c_int64 * MAX_DIMS),
+    ]
+
+
+class Tensor(Structure):
+    _fields_ = [("buffer", u64), ("offset", u64), ("layout", Layout)]
+
+
+class Options(Structure):
+    _fields_ = [
+        ("size", c_size_t),
+        ("name", c_char_p),
+        ("auth", c_char_p),
+        ("tls_ca_file", c_char_p),
+        ("priority", c_int),
+        ("timeout_ms", c_int32),
+        ("connect_ms", c_int32),
+        ("reconnect_ms", c_int32),
+    ]
+
+
+class Transfer(Structure):
+    _fields_ = [
+        ("buffer", u64),
+        ("offset", u64),
+        ("size", c_size_t),
+        ("write", pointer),
+        ("read", pointer),
+    ]
+
+
+class Entry(Structure):
+    _fields_ = [("name", c_char_p), ("layout", Layout), ("bytes", u64), ("uid", c_int64)]
+
+
+class Argument(Structure):
+    _fields_ = [("name", c_char_p), ("data", pointer), ("layout", Layout)]
+
+
+class Setting(Structure):
+    _fields_ = [("name", c_char_p), ("text", c_char_p), ("number", c_double)]
+
+
+class KernelCall(Structure):
+    _fields_ = [("op", c_char_p), ("tensors", POINTER(Argument)), ("options", POINTER(Setting))]
+
+
+class TensorInfo(Structure):
+    _fields_ = [("name", c_char_p), ("role", c_int), ("optional", c_int32), ("help", c_char_p)]
+
+
+class OptionInfo(Structure):
+    _fields_ = [
+        ("name", c_char_p),
+        ("kind", c_int),
+        ("initial", c_double),
+        ("least", c_double),
+        ("most", c_double),
+        ("choices", POINTER(c_char_p)),
+        ("help", c_char_p),
+    ]
+
+
+Visitor = ctypes.CFUNCTYPE(c_int, POINTER(Entry), pointer)
+
+
+def _load(name: str, fallible: dict[str, list[Any]], others: dict[str, list[Any]]) -> ctypes.CDLL:
+    """A fallible function also takes a dcd_error. Each of the others begins with its result."""
+    try:
+        library = ctypes.CDLL(str(PREFIX / "lib" / name))
+    except OSError as cause:
+        raise ImportError(
+            f"{cause}. Install decoded with pip, or set DECODED_BUILD to a checkout's build folder"
+        ) from None
+    others |= {key: [c_int, *types, POINTER(Failure)] for key, types in fallible.items()}
+    for key, (result, *types) in others.items():
+        function = getattr(library, f"dcd_{key}")
+        function.restype, function.argtypes = result, types
+    return library
+
+
+client = _load(
+    "libdecoded.so.0",
+    fallible={
+        "connect": [c_char_p, POINTER(Options), POINTER(pointer)],
+        "sync": [pointer],
+        "alloc": [pointer, c_int, u64, POINTER(u64)],
+        "free": [pointer, u64],
+        "write": [pointer, u64, u64, pointer, c_size_t],
+        "read": [pointer, u64, u64, pointer, c_size_t],
+        "map": [pointer, u64, POINTER(pointer), POINTER(c_uint)],
+        "unmap": [pointer, u64],
+        "import_pointer": [pointer, pointer, u64, POINTER(u64)],
+        "call_error": [pointer],
+        "output_layout": [pointer, pointer, c_char_p, POINTER(Layout)],
+        "submit": [pointer, POINTER(pointer), c_size_t, u32, POINTER(pointer)],
+        "wait": [pointer, c_int],
+        "prepare": [pointer, POINTER(pointer), c_size_t, POINTER(u32)],
+        "release": [pointer, u32],
+        "submit_run": [pointer, u32, POINTER(Transfer), c_size_t, u32, POINTER(pointer)],
+        "doorbell_open": [pointer, POINTER(pointer)],
+        "doorbell_ring": [pointer, u32, u32],
+        "doorbell_wait": [pointer, c_int],
+        "doorbell_enqueue": [pointer, u32, pointer],
+        "doorbell_error": [pointer],
+        "publish": [pointer, POINTER(c_char_p), POINTER(Tensor), c_size_t, c_uint],
+        "lookup": [pointer, c_char_p, POINTER(Tensor)],
+        "remove": [pointer, POINTER(c_char_p), c_size_t],
+        "list": [pointer, c_char_p, Visitor, pointer],
+        "stats": [c_char_p, POINTER(Options), POINTER(pointer)],
+    },
+    others={
+        "version": [c_char_p],
+        "close": [None, pointer],
+        "info_text": [c_char_p, pointer, c_char_p],
+        "info_number": [c_int64, pointer, c_char_p],
+        "has_feature": [c_int, pointer, c_char_p],
+        "call_new": [pointer, c_char_p],
+        "call_free": [None, pointer],
+        "set_tensor": [c_int, pointer, c_char_p, POINTER(Tensor)],
+        "set_published": [c_int, pointer, c_char_p, c_char_p],
+        "set_inline": [c_int, pointer, c_char_p, pointer, POINTER(Layout)],
+        "set_number": [c_int, pointer, c_char_p, c_double],
+        "set_text": [c_int, pointer, c_char_p, c_char_p],
+        "request_free": [None, pointer],
+        "request_detail": [c_int64, pointer, c_int],
+        "doorbell_close": [None, pointer],
+        "doorbell_detail": [c_int64, pointer, c_int],
+        "stats_free": [None, pointer],
+        "code_name": [c_char_p, c_int],
+        "dtype_name": [c_char_p, c_int],
+        "dtype_size": [c_size_t, c_int],
+        "op_name": [c_char_p, c_int],
+        "op_tensor": [POINTER(TensorInfo), c_char_p, c_int],
+        "op_option": [POINTER(OptionInfo), c_char_p, c_int],
+    },
+)
+
+kernels = _load(
+    "libdecoded_kernels.so.0",
+    fallible={
+        "kernels_open": [c_char_p, c_int, POINTER(pointer)],
+        "kernels_output_layout": [POINTER(KernelCall), c_char_p, POINTER(Layout)],
+        "kernels_workspace": [pointer, POINTER(KernelCall), POINTER(u64)],
+        "kernels_launch": [pointer, POINTER(KernelCall), pointer, pointer, u64],
+        "kernels_error": [pointer],
+    },
+    others={},
+)
+
+
+def check(function: Callable[..., int], *arguments: object) -> None:
+    failure = Failure()
+    if function(*arguments, failure):
+        raise failure.exception()
+
+
+def encode(text: str) -> bytes:
+    """C would silently end the text at a NUL."""
+    if not isinstance(text, str) or "\0" in text:
+        raise errors.BadArgument(f"got {text!r}, needs a string with no NUL in it")
+    return text.encode(errors="surrogateescape")
+
+
+def _each(function: Callable[..., Any], *arguments: object) -> Iterator[Any]:
+    return itertools.takewhile(bool, (function(*arguments, i) for i in itertools.count()))
+
+
+class Op(NamedTuple):
+    roles: dict[str, int]
+    optional: frozenset[str]
+    options: dict[str, str]  # each one's Python type
+
+
+def _describe(op: bytes) -> Op:
+    tensors = [info.contents for info in _each(client.dcd_op_tensor, op)]
+    options = [info.contents for info in _each(client.dcd_op_option, op)]
+    return Op(
+        {info.name.decode(): info.role for info in tensors},
+        frozenset(info.name.decode() for info in tensors if info.optional),
+        {info.name.decode(): ("float", "int", "bool", "str")[info.kind] for info in options},
+    )
+
+
+OPS = {name.decode(): _describe(name) for name in _each(client.dcd_op_name)}
+_SIZES = list(_each(lambda i: client.dcd_dtype_size(i + 1)))
+DTYPE_CODES = {client.dcd_dtype_name(i + 1).decode(): i + 1 for i in range(len(_SIZES))}
+DTYPE_SIZES: dict[str, int] = dict(zip(DTYPE_CODES, _SIZES, strict=True))
+TIMEOUT = next(code for code in range(256) if client.dcd_code_name(code) == b"timeout")

@@ -1,0 +1,56 @@
+"""The ops inside this process, with no daemon.
+
+PyTorch's tensors run on their device, on its current stream, also under CUDA graphs and
+torch.compile. Other arrays run on the CPU. Nothing waits for the GPU, so `synchronize` is where a
+bad index is reported.
+"""
+
+import functools
+import sys
+from typing import Any
+
+from . import _arrays, _launch, _native, errors
+from ._binding import bind
+from ._signatures import Array, Ops
+
+
+def _call_on_host(op: str, outputs: tuple[str, ...], arguments: dict[str, Any]) -> list[Array]:
+    bound, results = bind(op, arguments), [arguments[name] for name in outputs]
+    if any(view.device is not None for view in bound.views.values()):
+        raise errors.BadArgument("on a GPU, decoded.ops needs torch tensors: use torch.from_dlpack")
+    allocate = functools.partial(_arrays.empty_beside, None)
+    for at, name in enumerate(outputs):
+        if results[at] is None:
+            layout, call = _native.Layout(), _launch.describe(bound)
+            _native.check(_native.kernels.dcd_kernels_output_layout, call, name.encode(), layout)
+            results[at] = bound.add_output(name, layout, allocate)
+    _launch.launch(_launch.open_kernels("cpu", 0), bound, None, 0, allocate)
+    return results
+
+
+class _InProcess(Ops):
+    def _call(self, op: str, outputs: tuple[str, ...], arguments: dict[str, Any]) -> list[Array]:
+        if not _arrays.is_torch(next(iter(arguments.values()))):
+            return _call_on_host(op, outputs, arguments)
+        from . import _torch_ops
+
+        return _torch_ops.call(op, outputs, arguments)
+
+
+def synchronize() -> None:
+    """Waits for the GPU, and raises BadIndex if any op or graph met one since the last time."""
+    for (backend, device), kernels in list(_launch.opened.items()):
+        if backend != "cpu":
+            sys.modules["torch"].cuda.synchronize(device)
+        _native.check(_native.kernels.dcd_kernels_error, kernels)
+
+
+_ops = _InProcess()
+mla_decode = _ops.mla_decode
+mla_append = _ops.mla_append
+quantize_fp8 = _ops.quantize_fp8
+nvfp4_gemv = _ops.nvfp4_gemv
+gemv = _ops.gemv
+gdn_decode = _ops.gdn_decode
+gdn_conv = _ops.gdn_conv
+copy = _ops.copy
