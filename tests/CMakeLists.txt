@@ -1,0 +1,12 @@
+pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
+
+add_subdirectory(reference)
+add_subdirectory(unit)
+add_subdirectory(conformance)
+add_subdirectory(library)
+add_subdirectory(bench)
+add_subdirectory(blackbox)
+add_subdirectory(fuzz)
+if(DECODED_HAVE_HIP AND DECODED_HIP_EMULATOR)
+  add_subdirectory(emulator)
+endif()

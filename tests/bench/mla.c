@@ -1,0 +1,94 @@
+/* The mla/ rows. Formats that engines keep in pages of 64 use a block table; the others have pages
+ * of one token and CSR indices. Either way the pages lie in random order. */
+#include "tests/bench/samples.h"
+
+enum { SHORTEST = 100, LONGEST = 4000 }; /* of a ragged batch's other requests */
+enum { SAMPLED_HEADS = 2 };
+
+static const struct cache_format {
+    dcd_dtype dtype;
+    int row, page_size;
+    fill_spec fill;
+} formats[] = {
+    [KV_BF16] = {DCD_BF16, MLA_KEY, 64, {FILL_BF16, -2, 2}},
+    [KV_FP8] = {DCD_E4M3, MLA_KEY, 1, {FILL_E4M3, 0, 0}},
+    [KV_MXFP4] = {DCD_E2M1, MLA_MXFP4_BYTES, 1, {FILL_BYTES, 0, 255}},
+    [KV_FP8_DS] = {DCD_U8, MLA_FP8_DS_BYTES, 64, {FILL_FP8_DS, 0, 0}},
+};
+
+static int32_t length_of(const mla_sizes *sizes, int request) {
+    if (!sizes->ragged || request == 0) return sizes->length;
+    return SHORTEST + (int32_t)(random_bits(request) % (LONGEST - SHORTEST + 1));
+}
+
+/* The pages of the requests before this one. */
+static int32_t first_page(const mla_sizes *sizes, int request) {
+    int32_t tokens = 0;
+    for (int r = 0; r < request; r++) tokens += length_of(sizes, r);
+    return tokens / formats[sizes->format].page_size;
+}
+
+static void add_addressing(workload *work, int32_t pages) {
+    const mla_sizes *sizes = &work->row->mla;
+    const int batch = sizes->batch;
+    int32_t *order = shuffled(work, 0, pages);
+    int32_t *values = workload_alloc(work, batch + 1, sizeof *values);
+    if (formats[sizes->format].page_size == 1) {
+        for (int r = 0; r <= batch; r++) values[r] = first_page(sizes, r);
+        add_indices(work, MLA_KV_INDPTR, DENSE(DCD_I32, batch + 1), values, batch + 1);
+        add_indices(work, MLA_KV_INDICES, DENSE(DCD_I32, pages), order, pages);
+    } else {
+        values[0] = sizes->length;
+        add_indices(work, MLA_KV_LENS, DENSE(DCD_I32, batch), values, 1);
+        add_indices(work, MLA_BLOCK_TABLE, DENSE(DCD_I32, batch, pages / batch), order, pages);
+    }
+    if (sizes->queries > 1)
+        add_indices(work, MLA_QO_INDPTR, DENSE(DCD_I32, batch + 1),
+                    multiples(work, sizes->queries, batch), batch + 1);
+}
+
+/* The scales bring every format's values to a standard deviation near 1, and the scores' with it.
+ */
+static void describe(workload *work) {
+    const mla_sizes *sizes = &work->row->mla;
+    const struct cache_format *format = &formats[sizes->format];
+    const int32_t pages = first_page(sizes, sizes->batch);
+    const int tokens = sizes->batch * sizes->queries;
+    work->op = OP_MLA_DECODE;
+    add_tensor(work, MLA_Q, DENSE(DCD_BF16, tokens, sizes->heads, MLA_KEY),
+               (fill_spec){FILL_BF16, -2, 2});
+    add_tensor(work, MLA_KV, DENSE(format->dtype, pages, format->page_size, format->row),
+               format->fill);
+    if (sizes->format == KV_FP8)
+        add_tensor(work, MLA_KV_SCALE, DENSE(DCD_F32, 1), (fill_spec){FILL_F32, 0.01F, 0.012F});
+    if (sizes->format == KV_MXFP4)
+        add_tensor(work, MLA_KV_SCALE, DENSE(DCD_E8M0, pages, format->page_size, MLA_MXFP4_SCALES),
+                   (fill_spec){FILL_BYTES, 123, 127});
+    add_addressing(work, pages);
+    add_tensor(work, MLA_OUT, DENSE(DCD_BF16, tokens, sizes->heads, MLA_VALUE),
+               (fill_spec){FILL_POISON, 0, 0});
+}
+
+/* A few heads of all of a request's queries. */
+static dcd_code sample(workload *work, bool at_end, op_call *call, dcd_error *error) {
+    const mla_sizes *sizes = &work->row->mla;
+    const int request = at_end ? sizes->batch - 1 : 0;
+    const int first_head = at_end ? sizes->heads - SAMPLED_HEADS : 1;
+    const int64_t first_query = (int64_t)request * sizes->queries;
+    const int index = work->tensors[MLA_KV_INDICES].indices ? MLA_KV_INDICES : MLA_BLOCK_TABLE;
+    const int32_t *pages = work->tensors[index].indices + first_page(sizes, request);
+    const int32_t count = length_of(sizes, request) / formats[sizes->format].page_size;
+
+    TRY(take_range(work, call, MLA_Q, first_query, sizes->queries, error));
+    TRY(take_range(work, call, MLA_OUT, first_query, sizes->queries, error));
+    narrow(&call->tensors[MLA_Q], 1, first_head, SAMPLED_HEADS);
+    narrow(&call->tensors[MLA_OUT], 1, first_head, SAMPLED_HEADS);
+    call->tensors[MLA_QO_INDPTR] =
+        (op_tensor){multiples(work, sizes->queries, 1), DENSE(DCD_I32, 2)};
+    call->tensors[MLA_KV_INDPTR] = (op_tensor){multiples(work, count, 1), DENSE(DCD_I32, 2)};
+    TRY(take_rows(work, call, MLA_KV, pages, count, error));
+    if (sizes->format == KV_MXFP4) return take_rows(work, call, MLA_KV_SCALE, pages, count, error);
+    return take_all(work, call, MLA_KV_SCALE, error);
+}
+
+const family mla_family = {describe, sample};

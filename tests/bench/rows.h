@@ -1,0 +1,45 @@
+/* The benchmark's rows: a name, the sizes of one call, and a target. */
+#ifndef DECODED_BENCH_ROWS_H
+#define DECODED_BENCH_ROWS_H
+
+#include "proto/ops.h"
+
+typedef struct mla_sizes {
+    kv_format format;
+    int batch, length, heads, queries;
+    bool ragged; /* only the first request has `length`; the others are short */
+} mla_sizes;
+
+typedef struct gemv_sizes {
+    dcd_dtype w_dtype, x_dtype;
+    int m, k, l, tokens;
+    int experts; /* `l` of them are chosen for one shared x; 0: no routing */
+} gemv_sizes;
+
+typedef struct gdn_sizes {
+    dcd_dtype state_dtype;
+    int tokens, batch;
+} gdn_sizes;
+
+/* At most `factor` times the floor, plus `us`. */
+typedef struct target {
+    double factor, us;
+} target;
+
+typedef struct bench_row {
+    const char *name; /* first, where peers.py reads it */
+    const struct family *family;
+    target target;
+    union {
+        mla_sizes mla;
+        gemv_sizes gemv;
+        gdn_sizes gdn;
+    };
+} bench_row;
+
+/* NULL past the end. */
+const bench_row *bench_row_at(int index);
+/* A pattern is a row's whole name, a shell pattern for whole names, or else any part of a name. */
+bool bench_row_matches(const bench_row *row, const char *pattern);
+
+#endif

@@ -1,0 +1,8 @@
+# What the Python tests run beside the product.
+add_executable(soak_client soak_client.c)
+target_link_libraries(soak_client PRIVATE harness decoded_client)
+
+add_library(faulty_backend MODULE faulty_backend.c)
+target_link_libraries(faulty_backend PRIVATE kernels)
+
+add_library(mock_driver MODULE mock_driver.c)

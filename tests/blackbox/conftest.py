@@ -1,0 +1,31 @@
+import contextlib
+import tempfile
+
+import pytest
+from harness import Client, Daemon
+
+
+@pytest.fixture
+def start_daemon():
+    """Starts private daemons with the given flags; each must stop cleanly at the end."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*flags, **options):
+            # Not pytest's own folder, whose path is too long for a socket.
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="dcd"))
+            started = Daemon(folder, *flags, **options)
+            stack.callback(started.stop)
+            return started
+
+        yield start
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    return start_daemon()
+
+
+@pytest.fixture
+def client(daemon):
+    with Client(daemon.url) as connected:
+        yield connected

@@ -1,0 +1,37 @@
+/* The CPU back end with a GPU's ways of failing. While the file $FAULT_FOLDER/hang exists a launch
+ * blocks in the driver, and while $FAULT_FOLDER/lost does, work never finishes and the device
+ * reports a sticky error. */
+#include "kernels/cpu/cpu.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+const backend *decoded_backend(void);
+
+static bool is_set(const char *fault) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", getenv("FAULT_FOLDER"), fault);
+    return access(path, F_OK) == 0;
+}
+
+static dcd_code signal_or_fail(backend_stream *stream, uint32_t *flag, uint32_t value,
+                               dcd_error *error) {
+    while (is_set("hang")) usleep(1000);
+    return is_set("lost") ? DCD_OK : cpu_backend.signal(stream, flag, value, error);
+}
+
+static dcd_code health(backend_stream *stream, dcd_error *error) {
+    if (is_set("lost")) return fail(error, DCD_DEVICE_ERROR, "an illegal address was used");
+    return cpu_backend.stream_health(stream, error);
+}
+
+const backend *decoded_backend(void) {
+    static backend table;
+    table = cpu_backend;
+    table.name = "faulty";
+    table.signal = signal_or_fail;
+    table.stream_health = health;
+    return &table;
+}

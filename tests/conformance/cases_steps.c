@@ -1,0 +1,227 @@
+/* Calls that follow each other with no wait between them, and calls with nothing to do. */
+#include "tests/conformance/gdn_problem.h"
+#include "tests/conformance/mla_problem.h"
+
+#include <math.h>
+#include <string.h>
+
+static void expect_same_images(trial *t, const char *got, const char *wanted) {
+    for (const span *w = t->memory.windows; w < t->memory.windows + t->memory.window_count; w++)
+        expect(t, memcmp(got + w->offset, wanted + w->offset, (size_t)w->bytes) == 0,
+               "the calls leave other bits than they do back to back");
+}
+
+/* Back to back, recorded, and checked one at a time, the calls must leave the same bits. Call
+ * `offender`, if there is one, has a bad value in `tensor`. */
+static void check_step(trial *t, const op_call *calls, int count, int offender, int tensor) {
+    static char *together;
+    if (!together) together = arena_new_image();
+    const dcd_code code = offender < 0 ? DCD_OK : DCD_BAD_INDEX;
+    if (!run_calls(t, calls, count, false, code)) return;
+    arena_copy(&t->memory, together, t->memory.after);
+    note(t, "recorded");
+    if (run_calls(t, calls, count, true, code)) expect_same_images(t, t->memory.after, together);
+    for (int i = 0; i < count; i++) {
+        note(t, "call %d alone", i);
+        if (i == offender ? check_bad_index(t, &calls[i], tensor) : check(t, &calls[i]))
+            keep_results(t);
+    }
+    note(t, "one at a time");
+    expect_same_images(t, t->memory.before, together);
+}
+
+/* From bf16 `x` [N, K] to a new `out` [N, m] of about the same size. */
+static op_call projection(trial *t, op_id op, op_tensor x, int64_t m) {
+    const int64_t k = x.layout.shape[1];
+    op_call call = new_call(op);
+    call.tensors[GEMV_X] = x;
+    call.tensors[GEMV_OUT] = blank(t, DCD_BF16, SHAPE(x.layout.shape[0], m));
+    call.tensors[GEMV_ALPHA] = scalar(t, 1 / sqrt((double)k));
+    if (op == OP_GEMV) {
+        call.tensors[GEMV_W] = normal(t, DCD_BF16, SHAPE(m, k), 1);
+    } else {
+        call.tensors[GEMV_W] = normal(t, DCD_E2M1, SHAPE(m, k / 2), 2);
+        call.tensors[GEMV_W_SCALE] = uniform(t, DCD_E4M3, SHAPE(m, k / GEMV_GROUP), 0.1, 1);
+    }
+    return call;
+}
+
+/* Qwen3-Next's: projections, the convolution in place, the recurrence, a projection. */
+static void linear_attention_layer(trial *t, int64_t key_heads, int64_t hidden) {
+    enum { B = 2, S = 3, T = B * S };
+    const int64_t heads = 2 * key_heads;
+    const int64_t channels = (2 * key_heads + heads) * GDN_HEAD;
+    op_call gdn = build_gdn(t, (gdn_problem){B, S, DCD_F32, (int)key_heads, (int)heads});
+    op_call conv = build_gdn(t, (gdn_problem){B, S, .channels = (int)channels});
+    const op_tensor x = normal(t, DCD_BF16, SHAPE(T, hidden), 1);
+    const op_call qkvz = projection(t, OP_NVFP4_GEMV, x, channels + heads * GDN_HEAD);
+    const op_call ba = projection(t, OP_GEMV, x, 2 * heads);
+
+    const op_tensor mixed = slice(qkvz.tensors[GEMV_OUT], 1, 0, channels);
+    conv.tensors[CONV_X] = conv.tensors[CONV_OUT] = gdn.tensors[GDN_MIXED_QKV] = mixed;
+    gdn.tensors[GDN_B] = slice(ba.tensors[GEMV_OUT], 1, 0, heads);
+    gdn.tensors[GDN_A] = slice(ba.tensors[GEMV_OUT], 1, heads, heads);
+    gdn.tensors[GDN_OUTPUT_GATE].data = slice(qkvz.tensors[GEMV_OUT], 1, channels, 0).data;
+    gdn.tensors[GDN_OUTPUT_GATE].layout.strides[0] = mixed.layout.strides[0];
+    const op_tensor flat = {gdn.tensors[GDN_OUT].data,
+                            dcd_dense(DCD_BF16, 2, (int64_t[]){T, heads * GDN_HEAD})};
+    const op_call calls[] = {qkvz, ba, conv, gdn, projection(t, OP_NVFP4_GEMV, flat, hidden)};
+    check_step(t, calls, COUNT_OF(calls), -1, 0);
+}
+
+/* Each reads what the one before wrote, under the same plan. */
+static void chained_projections(trial *t, op_id op) {
+    enum { SIZE = 512 };
+    op_call calls[6];
+    op_tensor x = normal(t, DCD_BF16, SHAPE(2, SIZE), 1);
+    for (size_t i = 0; i < COUNT_OF(calls); i++) {
+        calls[i] = projection(t, op, x, SIZE);
+        x = calls[i].tensors[GEMV_OUT];
+    }
+    check_step(t, calls, COUNT_OF(calls), -1, 0);
+}
+
+/* Three calls share one workspace and one tensor of lengths, which a copy fills before each. The
+ * second one's are bad. */
+static void attention_in_a_row(trial *t, int heads) {
+    static const int32_t lengths[][2] = {{900, 3}, {-1, 500}, {70, 500}};
+    const op_call first =
+        build_mla(t, (mla_problem){KV_FP8, .heads = heads, .lengths = LIST(900, 500)});
+    op_call calls[2 * COUNT_OF(lengths)];
+    for (size_t i = 0; i < COUNT_OF(lengths); i++) {
+        op_call *copy = &calls[2 * i];
+        op_call *decode = &calls[2 * i + 1];
+        *copy = new_call(OP_COPY);
+        copy->tensors[COPY_SRC] = indices(t, SHAPE(2), lengths[i]);
+        copy->tensors[COPY_DST] = first.tensors[MLA_KV_LENS];
+        *decode = first;
+        decode->tensors[MLA_OUT] = decode->tensors[MLA_LSE] = (op_tensor){0};
+        add_outputs(t, decode);
+    }
+    check_step(t, calls, COUNT_OF(calls), 3, MLA_KV_LENS);
+}
+
+static void expect_near(trial *t, op_tensor got, op_tensor wanted, double limit, const char *what) {
+    const int64_t length = ref_row_length(&got);
+    for (int64_t row = 0; row < ref_row_count(&got); row++) {
+        const char *got_row = ref_row_at(&got, row);
+        const double *wanted_row = (const double *)ref_row_at(&wanted, row);
+        double squares = 0;
+        double norm = 0;
+        for (int64_t i = 0; i < length; i++) {
+            const double off = ref_get(got.layout.dtype, got_row, i) - wanted_row[i];
+            squares += off * off;
+            norm += wanted_row[i] * wanted_row[i];
+        }
+        expect(t, squares <= limit * limit * norm, "row %lld of %s has strayed by %.3g, limit %g",
+               (long long)row, what, sqrt(squares / norm), limit);
+    }
+}
+
+/* The reference keeps a float64 state of its own throughout, and is never shown the kernel's. Each
+ * step has 1 to S tokens, and the next one rolls back to any of them. */
+static void gdn_trajectory(trial *t, int steps) {
+    enum { S = 3, BURST = 50, T = S * BURST };
+    const op_call start = build_gdn(t, (gdn_problem){1, S, DCD_F32, .value_heads = 1});
+    const op_tensor state = start.tensors[GDN_STATE];
+    const op_tensor exact_state = blank(t, DCD_F64, SHAPE(S + 2, 1, GDN_HEAD, GDN_HEAD));
+    const op_tensor exact_out = blank(t, DCD_F64, SHAPE(T, 1, GDN_HEAD));
+    const op_tensor out = blank(t, DCD_BF16, SHAPE(T, 1, GDN_HEAD));
+    const op_tensor qkv = blank(t, DCD_BF16, SHAPE(T, (int64_t)3 * GDN_HEAD));
+    const op_tensor gates = blank(t, DCD_BF16, SHAPE(T, 2));
+    const op_tensor counts = blank(t, DCD_I32, SHAPE(BURST, 3)); /* cu_seqlens, then accepted */
+    ref_fill_normal(&t->random, &state, 0.5);
+    for (int64_t i = 0; i < element_count(state); i++)
+        set_value(exact_state, i, value_at(state, i));
+    set_value(start.tensors[GDN_A_LOG], 0, -5); /* a long memory */
+
+    int64_t tokens = S;
+    for (int done = 0; done < steps; done += BURST) {
+        op_call calls[BURST];
+        ref_fill_normal(&t->random, &qkv, 1);
+        ref_fill_normal(&t->random, &gates, 1.5);
+        for (int64_t i = 0; i < BURST; i++) {
+            const op_tensor step_counts = squeeze(slice(counts, 0, i, 1), 0);
+            set_value(step_counts, 2, (double)ref_between(&t->random, 1, tokens));
+            tokens = ref_between(&t->random, 1, S);
+            set_value(step_counts, 0, 0);
+            set_value(step_counts, 1, (double)tokens);
+            calls[i] = start;
+            op_tensor *tensors = calls[i].tensors;
+            tensors[GDN_CU_SEQLENS] = slice(step_counts, 0, 0, 2);
+            tensors[GDN_NUM_ACCEPTED] = slice(step_counts, 0, 2, 1);
+            tensors[GDN_MIXED_QKV] = slice(qkv, 0, i * S, S);
+            tensors[GDN_A] = slice(slice(gates, 0, i * S, S), 1, 0, 1);
+            tensors[GDN_B] = slice(slice(gates, 0, i * S, S), 1, 1, 1);
+            tensors[GDN_OUT] = slice(out, 0, i * S, S);
+
+            op_call exact = calls[i];
+            exact.tensors[GDN_STATE] = exact_state;
+            exact.tensors[GDN_OUT] = slice(exact_out, 0, i * S, S);
+            ref_store(&exact, &exact);
+        }
+        note(t, "steps %d to %d", done, done + BURST - 1);
+        if (!run_calls(t, calls, BURST, done / BURST % 4 != 0, DCD_OK)) return;
+        keep_results(t);
+        expect_near(t, out, exact_out, 5e-3, "out");
+        expect_near(t, state, exact_state, 1e-5, "state");
+    }
+}
+
+/* Cuts the first axis of these tensors to `count`. The list ends with -1. */
+static op_call cut(op_call call, int64_t count, const int *tensors) {
+    for (; *tensors >= 0; tensors++) call.tensors[*tensors].layout.shape[0] = count;
+    return call;
+}
+#define CUT(call, count, ...) cut(call, count, (const int[]){__VA_ARGS__, -1})
+
+static op_call empty_call(trial *t, op_id op) {
+    op_call call = new_call(op);
+    op_tensor *tensors = call.tensors;
+    switch (op) {
+    case OP_MLA_DECODE:
+        call = build_mla(t, (mla_problem){KV_BF16, .lengths = LIST(5)});
+        return CUT(call, 0, MLA_Q, MLA_BLOCK_TABLE, MLA_KV_LENS, MLA_OUT, MLA_LSE);
+    case OP_MLA_APPEND:
+        tensors[APPEND_ROWS] = blank(t, DCD_BF16, SHAPE(0, MLA_KEY));
+        tensors[APPEND_SLOTS] = blank(t, DCD_I32, SHAPE(0));
+        tensors[APPEND_KV] = new_cache(t, KV_BF16, 1, 2, false).kv;
+        return call;
+    case OP_QUANTIZE_FP8:
+        tensors[QUANTIZE_X] = blank(t, DCD_BF16, SHAPE(0, MLA_KEY));
+        tensors[QUANTIZE_SCALE] = scalar(t, 0); /* as an unwritten inline output comes back */
+        add_outputs(t, &call);
+        return call;
+    case OP_COPY:
+        tensors[COPY_SRC] = tensors[COPY_DST] = normal(t, DCD_F32, SHAPE(3, 8), 1);
+        tensors[COPY_SRC_ROWS] = tensors[COPY_DST_ROWS] = blank(t, DCD_I32, SHAPE(0));
+        return call;
+    case OP_GDN_DECODE:
+        call = CUT(build_gdn(t, (gdn_problem){1, 1, DCD_F32}), 1, GDN_CU_SEQLENS);
+        return CUT(call, 0, GDN_STATE_INDICES, GDN_NUM_ACCEPTED, GDN_MIXED_QKV, GDN_A, GDN_B,
+                   GDN_OUTPUT_GATE, GDN_OUT);
+    case OP_GDN_CONV:
+        call = CUT(build_gdn(t, (gdn_problem){1, 1}), 1, GDN_CU_SEQLENS);
+        return CUT(call, 0, GDN_STATE_INDICES, GDN_NUM_ACCEPTED, CONV_X, CONV_OUT);
+    default:
+        return projection(t, op, blank(t, DCD_BF16, SHAPE(0, 64)), 8);
+    }
+}
+
+void step_cases(trial *t) {
+    if (begin(t, SMALL, "step/linear_attention_layer/small")) linear_attention_layer(t, 1, 128);
+    if (begin(t, LARGE, "step/linear_attention_layer/qwen3_next"))
+        linear_attention_layer(t, 16, 2048);
+    for (op_id op = OP_NVFP4_GEMV; op <= OP_GEMV; op++)
+        if (begin(t, SMALL, "%s/bf16/chained", op_table[op].name)) chained_projections(t, op);
+    for (int heads = 16; heads <= 64; heads *= 4)
+        if (begin(t, heads == 16 ? SMALL : LARGE, "mla_decode/fp8/in_a_row_with_an_offender/h%d",
+                  heads))
+            attention_in_a_row(t, heads);
+    if (begin(t, LARGE, "gdn_decode/f32/2000_steps_with_rollbacks")) gdn_trajectory(t, 2000);
+    for (op_id op = 0; op < OP_COUNT; op++)
+        if (begin(t, SMALL, "%s/batch_of_0", op_table[op].name)) {
+            const op_call call = empty_call(t, op);
+            check(t, &call);
+        }
+}

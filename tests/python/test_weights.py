@@ -1,0 +1,90 @@
+"""decoded.nvfp4, and decoded.hf with numpy. test_examples.py holds hf to the real modules."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from kits import BF16, E4M3
+from problems import E2M1, assert_close, normal, packed, unpack, wide
+
+import decoded
+from decoded import hf, nvfp4
+
+
+@pytest.mark.parametrize("shape", [(24, 64), (3, 8, 32)])
+def test_quantising_takes_the_nearest_value(kit, shape):
+    weight = normal(1, *shape, dtype=np.float32) * 10 ** normal(2, *shape[:-1], 1, dtype=np.float32)
+    weight[..., 0, :16] = 0
+    layer = nvfp4.quantize(kit.put(weight))
+    w, scales, alpha = (kit.get(layer[name]) for name in ("w", "w_scale", "alpha"))
+    unit = wide(scales).repeat(16, -1) * wide(alpha)[..., None]
+    got = unpack(w, scales) * wide(alpha)[..., None]
+    best = np.abs(weight[..., None] - unit[..., None] * E2M1).min(-1)
+    assert (np.abs(got - weight) <= best + 1e-5 * unit).all()
+    assert (wide(scales).max((-1, -2)) == 448).all()
+    peaks = np.abs(weight).reshape(*scales.shape, 16).max(-1) / wide(alpha)[..., None]
+    assert np.allclose(wide(scales), peaks / 6, rtol=2**-4, atol=2**-9)
+    assert_close(kit.get(nvfp4.dequantize(**layer)), got, 1e-6)
+
+    x = normal(3, 2, shape[-1])
+    out = decoded.ops.nvfp4_gemv(x=kit.put(x), **layer, out_dtype="f32")
+    assert_close(kit.get(out), wide(x) @ got.swapaxes(-1, -2), 1e-4)
+
+
+def test_ties_go_to_even_and_zeros_stay(kit):
+    ties = np.array([[0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6]])
+    weight = np.concatenate([ties, -ties], 1)
+    got = kit.get(nvfp4.dequantize(**nvfp4.quantize(kit.put(weight * 448))))
+    assert np.array_equal(got / 448, wide(weight.astype(ml_dtypes.float4_e2m1fn)))
+    assert not kit.get(nvfp4.dequantize(**nvfp4.quantize(kit.put(weight * 0)))).any()
+
+
+@pytest.mark.parametrize("weight", [np.ones((4, 24)), np.ones(16), np.full((1, 16), np.inf)])
+def test_weights_that_nvfp4_cannot_hold(kit, weight):
+    with pytest.raises(decoded.BadArgument, match="weight: got"):
+        nvfp4.quantize(kit.put(weight))
+
+
+def test_blocked_scales_give_the_same_product(kit):
+    (w, scales), x = packed(1, 2, 130, 80), normal(2, 1, 80)
+    blocked = nvfp4.block_scales(kit.put(scales))
+    given = dict(w=kit.put(w), x=kit.put(x), w_scale=blocked, scale_layout="blocked")
+    assert_close(kit.get(decoded.ops.nvfp4_gemv(**given)), wide(x) @ unpack(w, scales).mT)
+
+
+def test_both_checkpoint_conventions(kit):
+    (w, scales), x, bias = packed(1, 8, 32), normal(2, 1, 32), normal(3, 8)
+    tensors = {"a.weight": w, "a.weight_scale": scales, "a.weight_scale_2": np.array(0.25, "f4")}
+    tensors |= {"b.weight_packed": w, "b.weight_scale": scales, "b.bias": bias}
+    tensors |= {"b.weight_global_scale": np.array([4], "f4"), "c.weight": scales.astype(E4M3)}
+    tensors, product = kit.put_all(tensors), wide(x) @ unpack(w, scales).T / 4
+    for layer, expected in (("a", product), ("b", product + wide(bias))):
+        out = decoded.ops.nvfp4_gemv(x=kit.put(x), **nvfp4.from_checkpoint(tensors, layer))
+        assert_close(kit.get(out), expected)
+    with pytest.raises(decoded.NotFound, match=r"'c' is no NVFP4 layer: it has \['weight'\]"):
+        nvfp4.from_checkpoint(tensors, "c")
+
+
+def test_qwen3_next_rows_are_sorted_by_kind(kit):
+    def labelled(kinds, sizes):
+        rows = [kind + head / 2 for head in (0, 1) for kind in np.repeat(kinds, sizes)]
+        return np.array(rows, BF16)[:, None]
+
+    weights = {"in_proj_qkvz.weight": labelled([0, 1, 2, 3], [128, 128, 256, 256])}
+    weights |= {"in_proj_ba.weight": labelled([4, 5], 2), "conv1d.weight": normal(1, 1024, 1, 4)}
+    weights |= {name: normal(2, 4) for name in ("A_log", "dt_bias", "out_proj.weight")}
+    made = hf.gated_delta_net(kit.put_all(weights | {"norm.weight": normal(3, 128)}))
+    rows = np.repeat(np.arange(12) / 2, [128] * 4 + [256] * 4 + [2] * 4)
+    assert np.array_equal(wide(kit.get(made["in_proj"]))[:, 0], rows)
+    assert (kit.get(made["a_log"]).dtype, made["conv"].shape) == (np.float32, (1024, 4))
+
+
+def test_layouts_of_other_models_are_refused():
+    ones = np.ones((2, 4, 3, 192))
+    other = {"in_proj_qkvz.weight": np.ones((768, 1)), "A_log": ones[:, 0], "norm.weight": ones[0]}
+    for attempt in (
+        lambda: hf.latent_rows(ones, ones),
+        lambda: hf.absorb_kv_b(np.ones((512, 256)), 2),
+        lambda: hf.gated_delta_net(other),
+    ):
+        with pytest.raises(decoded.BadArgument, match="needs"):
+            attempt()

@@ -1,0 +1,26 @@
+# unit_test(NAME LIBRARY...) builds and registers test_NAME.c.
+function(unit_test name)
+  add_executable(test_${name} test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE ${ARGN} PkgConfig::cmocka)
+  add_test(NAME ${name} COMMAND test_${name})
+endfunction()
+
+unit_test(formats proto)
+unit_test(op_check proto)
+unit_test(memfd memfd)
+unit_test(reaper_watch daemon)
+unit_test(loader kernels)
+target_link_options(test_loader PRIVATE LINKER:--wrap=glob)
+unit_test(kernels_library decoded_kernels)
+unit_test(cpu_streams kernels)
+set_tests_properties(cpu_streams PROPERTIES LABELS threads)
+
+unit_test(gpu_host memfd)
+target_sources(test_gpu_host PRIVATE
+  ${PROJECT_SOURCE_DIR}/kernels/gpu/device.c ${PROJECT_SOURCE_DIR}/kernels/gpu/memory.c)
+unit_test(gpu_device kernels)
+set_tests_properties(gpu_device PROPERTIES SKIP_RETURN_CODE 77)
+if(DECODED_HAVE_HIP)
+  add_test(NAME gpu_device.hip COMMAND test_gpu_device hip)
+  set_tests_properties(gpu_device.hip PROPERTIES SKIP_RETURN_CODE 77)
+endif()
