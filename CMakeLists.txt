@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.22)
+project(decoded VERSION 0.1.0 LANGUAGES C)
+
+option(DECODED_CUDA "Build the CUDA back end if the toolkit is found" ON)
+option(DECODED_HIP "Build the HIP back end if ROCm is found" ON)
+option(DECODED_HIP_EMULATOR "Also build it for the emulator, and test it there" OFF)
+option(DECODED_TESTS "Build the tests and the benchmarks" ON)
+option(DECODED_WERROR "Treat warnings as errors" OFF)
+set(DECODED_SANITIZE "" CACHE STRING "Sanitizers for host code, as for -fsanitize=")
+
+include(cmake/Settings.cmake)
+include(cmake/Dependencies.cmake)
+if(DECODED_HIP)
+  include(cmake/Hip.cmake)
+endif()
+
+add_subdirectory(proto)
+add_subdirectory(kernels)
+add_subdirectory(client)
+add_subdirectory(daemon)
+if(DECODED_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+
+include(cmake/Install.cmake)
+include(cmake/Package.cmake)
