@@ -102,7 +102,8 @@ typedef struct backend {
                               dcd_error *error);
     void (*scratch_free)(backend_stream *stream, void *memory); /* after the stream's work */
 
-    /* Either side is a `device` address or ordinary host memory that stays until the copy ends. */
+    /* Either side is a `device` address or ordinary host memory that stays until the copy ends.
+     * Here and in `copy_spans`, the two sides do not overlap. */
     dcd_code (*copy)(backend_stream *stream, void *dst, const void *src, uint64_t bytes,
                      dcd_error *error);
     /* Up to MAX_COPY_SPANS small copies between `device` addresses, in one launch. */

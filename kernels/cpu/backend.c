@@ -80,7 +80,7 @@ static dcd_code cpu_stream_health(backend_stream *stream, dcd_error *error) {
 static void run_span(const void *payload) {
     const copy_span *span = payload;
     if (span->src)
-        memmove(span->dst, span->src, span->bytes);
+        memcpy(span->dst, span->src, span->bytes);
     else
         memset(span->dst, 0, span->bytes);
 }

@@ -119,9 +119,9 @@ static place place_of(const trial *t, const op_call *call, int64_t offset) {
 
 static bool inspect_bytes(trial *t, const op_call *call, int64_t begin, size_t count) {
     const arena *m = &t->memory;
-    if (memcmp(m->after + begin, m->before + begin, count) == 0 &&
-        memcmp(m->after + begin, m->again + begin, count) == 0)
-        return true;
+    const bool no_strays = !memchr(m->claims + begin, UNCLAIMED, count) ||
+                           memcmp(m->after + begin, m->before + begin, count) == 0;
+    if (no_strays && memcmp(m->after + begin, m->again + begin, count) == 0) return true;
     for (int64_t i = begin; i < begin + (int64_t)count; i++) {
         if (m->claims[i] == UNCLAIMED && m->after[i] != m->before[i])
             return expect(t, false, "stray write to %s: 0x%02hhx became 0x%02hhx",

@@ -70,7 +70,7 @@ typedef struct head_sums {
     double query[MLA_KEY], values[MLA_VALUE], largest, weight;
 } head_sums;
 
-static void add_row(head_sums *head, const double *restrict key, const double *options) {
+WIDE_LOOPS static void add_row(head_sums *head, const double *restrict key, const double *options) {
     const double cap = options[MLA_LOGIT_CAP];
     double score = options[MLA_SM_SCALE] * dot(head->query, key, MLA_KEY);
     if (cap > 0) score = cap * tanh(score / cap);

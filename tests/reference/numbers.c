@@ -81,7 +81,15 @@ static inline double get(dcd_dtype dtype, const void *data, int64_t index) {
 double ref_get(dcd_dtype dtype, const void *data, int64_t index) { return get(dtype, data, index); }
 
 void ref_get_row(dcd_dtype dtype, const void *data, int64_t count, double *values) {
-    for (int64_t i = 0; i < count; i++) values[i] = get(dtype, data, i);
+    /* The compiler does not lift the switch out of the loop, so the common types get their own. */
+    if (dtype == DCD_BF16)
+        for (int64_t i = 0; i < count; i++) values[i] = get(DCD_BF16, data, i);
+    else if (dtype == DCD_F16)
+        for (int64_t i = 0; i < count; i++) values[i] = get(DCD_F16, data, i);
+    else if (dtype == DCD_E4M3)
+        for (int64_t i = 0; i < count; i++) values[i] = get(DCD_E4M3, data, i);
+    else
+        for (int64_t i = 0; i < count; i++) values[i] = get(dtype, data, i);
 }
 
 void ref_set(dcd_dtype dtype, void *data, int64_t index, double value) {

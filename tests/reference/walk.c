@@ -74,7 +74,7 @@ void *allocate(int64_t count, size_t size) {
     return memory;
 }
 
-double dot(const double *a, const double *b, int64_t count) {
+WIDE_LOOPS double dot(const double *a, const double *b, int64_t count) {
     enum { LANES = 8 }; /* independent sums, which the compiler may keep in vectors */
     double lanes[LANES] = {0};
     double sum = 0;

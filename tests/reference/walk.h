@@ -5,6 +5,13 @@
 #include "tests/reference/numbers.h"
 #include "tests/reference/reference.h"
 
+/* A second copy for AVX2. It has no fused multiply-adds, so both copies give the same bits. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define WIDE_LOOPS __attribute__((target_clones("avx2", "default")))
+#else
+#define WIDE_LOOPS
+#endif
+
 typedef struct walk {
     const op_call *call;
     int64_t samples;
