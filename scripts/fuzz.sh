@@ -3,10 +3,12 @@
 
 FUZZ_TARGETS=(request reply safetensors)
 
-build_fuzzers() {
+need_libfuzzer() {
     compgen -G "$(clang -print-runtime-dir 2>/dev/null)/libclang_rt.fuzzer*" >/dev/null ||
         need_packages clang libclang-rt-dev
-    need_python_tools
+}
+
+prepare_fuzz() {
     CC=clang configure build-fuzz -DDECODED_CUDA=OFF -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-Og \
         -DDECODED_SANITIZE=address,undefined,fuzzer-no-link
     compile build-fuzz "${FUZZ_TARGETS[@]/#/fuzz_}"
@@ -31,13 +33,14 @@ run_fuzzer() {
 fuzz() {
     local target targets=("${@:2}")
     ((${#targets[@]})) || targets=("${FUZZ_TARGETS[@]}")
-    build_fuzzers
+    need_libfuzzer
+    need_python_tools
+    prepare_fuzz
     for target in "${targets[@]}"; do run_fuzzer "$target" -max_total_time="${1:-600}"; done
 }
 
 test_fuzz() {
     local target
-    build_fuzzers
     for target in "${FUZZ_TARGETS[@]}"; do
         rm -rf "build-fuzz/$target"
         run_fuzzer "$target" -seed=1 -max_total_time=2

@@ -43,13 +43,14 @@ tidy_hip() {
             -I"$PWD" -I"$PWD/proto/include" -DDECODED_HIP_LANGUAGE='"kernels/hip/language.cuh"'
 }
 
-test_hip() {
+prepare_hip() {
     configure build-hip -DDECODED_WERROR=ON -DDECODED_CUDA=OFF -DDECODED_HIP=ON \
         -DDECODED_HIP_COMPILER="$hip_compiler" -DDECODED_HIP_EMULATOR=ON
     compile build-hip hip_tests
     tidy_hip
-    run_tests build-hip hip
 }
+
+test_hip() { run_tests build-hip hip; }
 
 try_hip() {
     build

@@ -38,10 +38,14 @@ tidy_cuda() {
         -Xclang -target-sdk-version=12.0 -I"$PWD" -I"$PWD/proto/include" -DDECODED_VERSION='"lint"'
 }
 
-# Every tool runs, so that one pass shows all that is wrong.
 lint() {
     need_python_tools
     configure build
+    run_linters "$@"
+}
+
+# Every tool runs, so that one pass shows all that is wrong.
+run_linters() {
     local files failed=()
     files=$(list_files "$@")
     matching "$C_FAMILY" <<<"$files" | with_each .venv/bin/clang-format --dry-run --Werror ||

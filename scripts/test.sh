@@ -1,0 +1,101 @@
+# shellcheck shell=bash
+# For ./dev: the parts of `./dev test`. A part has a prepare_PART, which compiles or lints, and may
+# have a test_PART. Tests spend much of their time waiting, so the later parts are prepared behind
+# them, on whatever CPU time they leave. Two parts' tests never run at once.
+
+TEST_PARTS=(release python packages asan tsan fuzz hip lint)
+
+# run_tests FOLDER [LABEL]: ctest and pytest against one build.
+run_tests() {
+    local folder=$PWD/$1 label=${2:-} launcher=()
+    # The sanitizers of GCC 13 and older cannot start under a recent kernel's address randomisation.
+    if [[ $1 != build ]] && setarch -R true 2>/dev/null; then launcher=(setarch -R); fi
+    local -x UBSAN_OPTIONS=print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1
+    "${launcher[@]}" ctest --test-dir "$folder" --parallel "$JOBS" --output-on-failure \
+        --no-tests=error ${label:+-L "$label"}
+    DECODED_BUILD=$folder "${launcher[@]}" .venv/bin/pytest -n 2 ${label:+-m "$label"} ||
+        [[ $? == 5 && -n $label ]] # 5: no Python test has that mark
+}
+
+# build_sanitized FOLDER SANITIZERS
+build_sanitized() {
+    configure "$1" -DDECODED_WERROR=ON -DDECODED_CUDA=OFF -DDECODED_SANITIZE="$2"
+    compile "$1"
+}
+
+prepare_release() { compile build; }
+prepare_python() { compile build; }
+prepare_packages() { compile build; }
+prepare_asan() { build_sanitized build-asan address,undefined; }
+prepare_tsan() { build_sanitized build-tsan thread; }
+prepare_lint() { run_linters .; }
+
+test_release() { run_tests build; }
+test_packages() { DECODED_BUILD=$PWD/build .venv/bin/pytest tests/packages; }
+test_asan() { run_tests build-asan; }
+test_tsan() { run_tests build-tsan threads; }
+
+test_python() {
+    DECODED_BUILD=$PWD/build PYTHONPATH=$PWD/client/python OMP_NUM_THREADS=1 \
+        .venv/bin/pytest tests/python
+}
+
+# is_among WORD [WORD...]
+is_among() { [[ " ${*:2} " == *" $1 "* ]]; }
+
+# prepare_parts FOLDER PART...: prints each part's name when it is ready. The logs go in FOLDER.
+prepare_parts() {
+    chrt --idle --pid 0 "$BASHPID" 2>/dev/null || true
+    local part
+    for part in "${@:2}"; do
+        "prepare_$part" >"$1/$part" 2>&1
+        echo "$part"
+    done
+}
+
+# Sets `prepared` to a descriptor that has the names, and `logs` to the folder.
+start_preparing() {
+    logs=$(mktemp -d)
+    mkfifo "$logs/prepared"
+    set -m # a process group of its own, so that its compilers can be stopped with it
+    prepare_parts "$logs" "$@" >"$logs/prepared" </dev/null &
+    set +m
+    preparer=$!
+    trap 'kill -- "-$preparer" 2>/dev/null || true; rm -r "$logs"' EXIT
+    exec {prepared}<"$logs/prepared"
+}
+
+test_parts() {
+    (($#)) || set -- "${TEST_PARTS[@]}"
+    local part parts=() ready start
+    for part; do
+        is_among "$part" "${TEST_PARTS[@]}" || die "there is no part '$part': use ${TEST_PARTS[*]}"
+    done
+    # Without cached bytecode, each of hundreds of processes would compile its imports again.
+    unset PYTHONDONTWRITEBYTECODE
+
+    # What may ask for a password, or changes what several parts read, comes before any part.
+    need_python_tools
+    configure build -DDECODED_WERROR=ON
+    for part; do
+        case $part in
+        packages) need_packages dpkg-dev file git groff-base ;;
+        fuzz) need_libfuzzer ;;
+        hip) find_hip_toolchain || continue ;;
+        esac
+        parts+=("$part")
+    done
+    start_preparing "${parts[@]}"
+    if is_among release "$@"; then need_prometheus; fi
+    if is_among python "$@"; then need_torch; fi
+
+    for part in "${parts[@]}"; do
+        start=$SECONDS
+        note "testing: $part"
+        read -r -u "$prepared" ready || ready=
+        cat "$logs/$part"
+        [[ $ready == "$part" ]] || die "$part failed"
+        if declare -F "test_$part" >/dev/null; then "test_$part"; fi
+        note "$part passed in $((SECONDS - start)) s"
+    done
+}
