@@ -39,14 +39,19 @@ need_packages() {
         apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+need_python() {
+    python3 -c 'import ensurepip' 2>/dev/null || need_packages python3 python3-venv ca-certificates
+}
+
 need_python_tools() {
     if cmp -s scripts/requirements.txt .venv/requirements.txt && [[ -x .venv/bin/python ]]; then
         return
     fi
-    python3 -c 'import ensurepip' 2>/dev/null || need_packages python3 python3-venv ca-certificates
+    need_python
     note "installing scripts/requirements.txt into .venv"
     [[ -x .venv/bin/python && -x .venv/bin/pip ]] || python3 -m venv --clear .venv
-    .venv/bin/python -m pip install -q --disable-pip-version-check -r scripts/requirements.txt
+    .venv/bin/python -m pip install -q --disable-pip-version-check --no-compile \
+        -r scripts/requirements.txt
     cp scripts/requirements.txt .venv/requirements.txt
 }
 

@@ -75,7 +75,9 @@ test_parts() {
     unset PYTHONDONTWRITEBYTECODE
 
     # What may ask for a password, or changes what several parts read, comes before any part.
-    need_python_tools
+    need_python
+    need_python_tools &
+    local installer=$!
     configure build -DDECODED_WERROR=ON
     for part; do
         case $part in
@@ -85,6 +87,7 @@ test_parts() {
         esac
         parts+=("$part")
     done
+    wait "$installer"
     start_preparing "${parts[@]}"
     if is_among release "$@"; then need_prometheus; fi
     if is_among python "$@"; then need_torch; fi
