@@ -18,7 +18,7 @@ target_link_libraries(daemon
   PUBLIC kernels nvidia_survey wire nng::nng PkgConfig::uv PkgConfig::systemd)
 
 add_executable(decoded main.c nng_fixes.c)
-target_link_libraries(decoded PRIVATE daemon ${CMAKE_DL_LIBS})
+target_link_libraries(decoded PRIVATE daemon nng_streams)
 if(TARGET decoded_cuda)
   add_dependencies(decoded decoded_cuda)
 endif()

@@ -1,9 +1,8 @@
-/* Faults of nng's that a peer sets off by hanging up at the wrong moment. nng calls this
- * program's definitions below in place of the usual ones. */
-#include <dlfcn.h>
+/* A fault of nng's listeners that a peer sets off by hanging up at the wrong moment. nng calls this
+ * program's sendmsg in place of the usual one. */
 #include <errno.h>
 #include <netinet/in.h>
-#include <nng/nng.h>
+#include <stdbool.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -32,30 +31,4 @@ ssize_t sendmsg(int socket, const struct msghdr *message, int flags) {
     sent = 0;
     for (size_t i = 0; i < message->msg_iovlen; i++) sent += (ssize_t)message->msg_iov[i].iov_len;
     return sent;
-}
-
-typedef void transfer(nng_stream *stream, nng_aio *aio);
-static transfer *library_send, *library_receive;
-
-__attribute__((constructor)) static void find_library_functions(void) {
-    *(void **)&library_send = dlsym(RTLD_NEXT, "nng_stream_send");
-    *(void **)&library_receive = dlsym(RTLD_NEXT, "nng_stream_recv");
-}
-
-/* When a pipe closes between two pieces of a message, nng drops the next piece without a callback,
- * and its one reaper thread waits for that callback for ever. Only such a piece reads as cancelled
- * here: the caller holds the lock that any real cancellation must pass.
- *
- * An nng that was linked with -Bsymbolic does not call these; server/reaper_watch.c covers that. */
-static void transfer_or_fail(transfer *start, nng_stream *stream, nng_aio *aio) {
-    start(stream, aio);
-    if (nng_aio_result(aio) == NNG_ECANCELED) nng_aio_finish(aio, NNG_ECONNRESET);
-}
-
-void nng_stream_send(nng_stream *stream, nng_aio *aio) {
-    transfer_or_fail(library_send, stream, aio);
-}
-
-void nng_stream_recv(nng_stream *stream, nng_aio *aio) {
-    transfer_or_fail(library_receive, stream, aio);
 }

@@ -8,3 +8,6 @@ target_link_libraries(proto PUBLIC m)
 # How it travels between processes.
 add_library(wire STATIC keepalive.c local.c wire_call.c wire_read.c wire_write.c)
 target_link_libraries(wire PUBLIC proto PkgConfig::msgpack)
+
+add_library(nng_streams OBJECT nng_streams.c)
+target_link_libraries(nng_streams PUBLIC nng::nng ${CMAKE_DL_LIBS})

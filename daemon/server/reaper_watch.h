@@ -1,4 +1,4 @@
-/* nng frees closed connections on one thread, which can get stuck (see daemon/nng_fixes.c). Every
+/* nng frees closed connections on one thread, which can get stuck (see proto/nng_streams.c). Every
  * later connection would then keep its descriptor and seem open for good. */
 #ifndef DECODED_DAEMON_SERVER_REAPER_WATCH_H
 #define DECODED_DAEMON_SERVER_REAPER_WATCH_H

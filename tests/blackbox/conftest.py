@@ -1,8 +1,13 @@
 import contextlib
+import os
 import tempfile
+from pathlib import Path
 
 import pytest
 from harness import Client, Daemon
+
+LEAKS = Path(__file__).with_name("nng_leaks.txt")
+os.environ.setdefault("LSAN_OPTIONS", f"suppressions='{LEAKS}':print_suppressions=0")
 
 
 @pytest.fixture

@@ -43,6 +43,18 @@ def binaries(prefix):
     return [*(prefix / "bin").iterdir(), *libraries]
 
 
+def assert_nng_gets_our_streams(*words):
+    """Of proto/nng_streams.c, without which a cut connection can hang the process."""
+    traced = {"LD_BIND_NOW": "1", "LD_DEBUG": "bindings"}
+    log = subprocess.run(words, cwd="/", env=traced, capture_output=True, text=True, timeout=120)
+    pattern = r"binding file \S*/libnng\S* \S+ to (\S+) .*`nng_stream_(?:send|recv)'"
+    definers = {Path(path).name for path in re.findall(pattern, log.stderr)}
+    assert log.returncode == 0 and "libnng" in log.stderr
+    if not definers:
+        pytest.skip("this nng was linked with -Bsymbolic")
+    assert all("decode" in name for name in definers), definers
+
+
 @pytest.fixture(scope="module")
 def deb(tmp_path_factory):
     if not shutil.which("dpkg-shlibdeps"):
@@ -102,6 +114,18 @@ def test_demo_runs(way, request):
     output = run(prefix / "bin/decodectl", "demo")
     assert all(op in output for op in ("mla_decode", "nvfp4_gemv", "gdn_decode"))
     assert str(prefix) in run("ldd", prefix / "bin/decodectl")
+
+
+@pytest.mark.parametrize("program", ["decoded", "decodectl"])
+def test_a_program_mends_nng(unpacked, program):
+    assert_nng_gets_our_streams(unpacked / "bin" / program, "--version")
+
+
+def test_the_library_mends_nng_for_a_c_program(unpacked, tmp_path):
+    (tmp_path / "main.c").write_text("int dcd_version(); int main() { dcd_version(); }")
+    library = find(unpacked, "libdecoded.so")
+    run("cc", "main.c", library, f"-Wl,-rpath,{library.parent}", cwd=tmp_path)
+    assert_nng_gets_our_streams(tmp_path / "a.out")
 
 
 def test_nothing_points_into_the_checkout(unpacked):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from test_installed import BUILD, CHECKOUT, run
+from test_installed import BUILD, CHECKOUT, assert_nng_gets_our_streams, run
 
 # The C library, and the compiler's own.
 SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z)\.so")
@@ -45,6 +45,10 @@ def test_the_demo_runs(venv):
     output = run(venv / "bin/python", "-m", "decoded", "demo", "--backend", "cpu")
     for row in ("mla_decode", "nvfp4_gemv", "gdn_decode", "From Python"):
         assert re.search(rf"^{row}.* ok$", output, re.MULTILINE)
+
+
+def test_the_library_mends_nng_for_python(venv):
+    assert_nng_gets_our_streams(venv / "bin/python", "-c", "import decoded")
 
 
 def test_the_programs_the_types_and_one_version_are_there(venv):
