@@ -8,6 +8,10 @@ typedef struct layout_text {
     char text[160];
 } layout_text;
 
+static inline uint64_t round_up(uint64_t value, uint64_t unit) {
+    return (value + unit - 1) / unit * unit;
+}
+
 dcd_dtype dtype_from_text(const char *name, size_t length);
 
 /* bad_argument unless the layout keeps the rules for all tensors. The rest need a valid layout. */

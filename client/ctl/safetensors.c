@@ -254,7 +254,7 @@ dcd_code safetensors_write_header(FILE *stream, const stored_tensor *tensors, si
     char *text = json_object_size(header) == count ? json_dumps(header, JSON_COMPACT) : NULL;
     json_decref(header);
     if (!text) return fail_no_memory();
-    const size_t padded = (strlen(text) + LENGTH_BYTES - 1) / LENGTH_BYTES * LENGTH_BYTES;
+    const size_t padded = round_up(strlen(text), LENGTH_BYTES);
     const uint64_t length = htole64(padded);
     const bool written = fwrite(&length, sizeof length, 1, stream) == 1 &&
                          fprintf(stream, "%-*s", (int)padded, text) >= 0;

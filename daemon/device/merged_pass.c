@@ -2,6 +2,7 @@
  * multiplied in one launch and scattered to their own outputs. A token's bits do not depend on its
  * company, so each client gets what it would alone. */
 #include "daemon/device/internal.h"
+#include "proto/layout.h"
 
 #include <stdlib.h>
 
@@ -49,7 +50,7 @@ static uint64_t out_row_bytes(const gemv_shape *shape) {
 }
 
 static uint64_t out_row_pitch(const gemv_shape *shape) {
-    return (out_row_bytes(shape) + SCRATCH_ALIGNMENT - 1) / SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT;
+    return round_up(out_row_bytes(shape), SCRATCH_ALIGNMENT);
 }
 
 /* The scratch is not held against the client's workspace, which would fail calls that it could

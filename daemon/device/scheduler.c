@@ -2,6 +2,7 @@
  * for a while after the last event, naps while long work runs, and otherwise sleeps. */
 #include "daemon/device/internal.h"
 #include "daemon/log.h"
+#include "proto/layout.h"
 
 #include <poll.h>
 #include <sched.h>
@@ -165,7 +166,7 @@ static dcd_code scheduler_open(scheduler *s, dcd_error *error) {
         return fail_errno(error, "cannot set up the device thread");
     const uint64_t unit = s->setup.device->slab_unit;
     const uint64_t bytes = (uint64_t)s->setup.lanes * LANE_DEPTH * sizeof(report);
-    TRY(s->api->slab_create(MEMORY_HOST, (bytes + unit - 1) / unit * unit, &s->reports, error));
+    TRY(s->api->slab_create(MEMORY_HOST, round_up(bytes, unit), &s->reports, error));
     if (pthread_create(&s->thread, NULL, device_thread, s) != 0)
         return fail(error, DCD_OUT_OF_MEMORY, "cannot start the device thread");
     pthread_setname_np(s->thread, "decoded-device");

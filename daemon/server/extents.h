@@ -2,14 +2,12 @@
 #ifndef DECODED_DAEMON_SERVER_EXTENTS_H
 #define DECODED_DAEMON_SERVER_EXTENTS_H
 
+#include "proto/layout.h"
+
 #include <stdbool.h>
 #include <stdint.h>
 
 enum { EXTENT_ALIGNMENT = 256 };
-
-static inline uint64_t round_up(uint64_t value, uint64_t unit) {
-    return (value + unit - 1) / unit * unit;
-}
 
 /* Sizes are rounded up to EXTENT_ALIGNMENT, and 0 counts as 1. */
 typedef struct extents {

@@ -1,4 +1,5 @@
 #include "kernels/library/faults.h"
+#include "proto/layout.h"
 
 #include <stdatomic.h>
 #include <string.h>
@@ -8,7 +9,7 @@
 dcd_code faults_open(fault_table *table, const backend *api, const device_info *device,
                      dcd_error *error) {
     const uint64_t bytes = FAULT_WORDS * sizeof(uint64_t), unit = device->slab_unit;
-    TRY(api->slab_create(MEMORY_HOST, (bytes + unit - 1) / unit * unit, &table->words, error));
+    TRY(api->slab_create(MEMORY_HOST, round_up(bytes, unit), &table->words, error));
     memset(table->words.host, 0, bytes);
     for (table->count = 0; table->count < OP_COUNT; table->count++)
         table->kinds[table->count] = (fault_kind){.op = (op_id)table->count};
