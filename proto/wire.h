@@ -15,6 +15,7 @@ enum {
     WIRE_MAX_VALUES = 1 << 20,
     WIRE_TOKEN_BYTES = 24,
     WIRE_MAX_NAME = 255,
+    WIRE_MAX_CLIENT_NAME = 64,
 };
 
 typedef msgpack_object wire_value;

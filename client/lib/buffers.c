@@ -63,7 +63,7 @@ static dcd_code transfer(dcd_client *client, const dcd_transfer *whole, dcd_erro
     if (whole->size > UINT64_MAX - whole->offset)
         return fail(error, DCD_BAD_ARGUMENT, "the offset and size leave any buffer");
     const client_limits limits = client_limits_now(client);
-    const size_t room = smaller(limits.message_bytes, limits.queue_bytes) - ENVELOPE_BYTES;
+    const size_t room = largest_request(&limits) - ENVELOPE_BYTES;
     const size_t piece = smaller(PIECE_BYTES, smaller(room, limits.inline_bytes));
     const size_t last = whole->size ? (whole->size - 1) / piece : 0;
 

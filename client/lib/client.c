@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_CLIENT_NAME = 64, BYE_MS = 5000, BYE_RECONNECT_MS = 2000, LEAST_MESSAGE_BYTES = 1024 };
+enum { BYE_MS = 5000, BYE_RECONNECT_MS = 2000, LEAST_MESSAGE_BYTES = 1024 };
 
 enum { FIRST_DIALER_MS = 250, LONGEST_DIALER_MS = 4000, PROBE_MS = 20 };
 
@@ -53,7 +53,7 @@ static dcd_code begin_hello(dcd_client *client, const dcd_options *options, dcd_
                             dcd_error *error) {
     static const char *const priorities[] = {
         [DCD_PRIORITY_NORMAL] = "normal", [DCD_PRIORITY_LOW] = "low", [DCD_PRIORITY_HIGH] = "high"};
-    char name[MAX_CLIENT_NAME + 1];
+    char name[WIRE_MAX_CLIENT_NAME + 1];
     snprintf(name, sizeof name, "%s", options->name);
     TRY(request_begin(client, "hello", request, error));
     wire_writer *message = &(*request)->message;

@@ -12,6 +12,12 @@ typedef struct client_limits {
     uint64_t message_bytes, inline_bytes, queue_depth, queue_bytes, reply_cache_bytes;
 } client_limits;
 
+/* A request must fit both a message and the client's queue. */
+static inline uint64_t largest_request(const client_limits *limits) {
+    return limits->message_bytes < limits->queue_bytes ? limits->message_bytes
+                                                       : limits->queue_bytes;
+}
+
 struct dcd_client {
     /* Fixed once dcd_connect has returned. */
     url_text url;

@@ -10,7 +10,6 @@
 
 enum { NS_PER_US = 1000, NS_PER_MS = 1000000, NS_PER_S = 1000000000 };
 
-/* Returns bad_argument from the calling function, which has an `error`, for a NULL pointer. */
 #define fail_no_memory(error) fail((error), DCD_OUT_OF_MEMORY, "the client is out of host memory")
 
 /* DCD_FORKED in the child of a process that has opened a link: nng would abort there. */

@@ -29,8 +29,7 @@ static dcd_code publish_part(dcd_client *client, const char *const *names,
                              const dcd_tensor *tensors, size_t count, unsigned flags, size_t *next,
                              dcd_error *error) {
     const client_limits limits = client_limits_now(client);
-    const size_t room =
-        limits.message_bytes < limits.queue_bytes ? limits.message_bytes : limits.queue_bytes;
+    const size_t room = largest_request(&limits);
     const size_t first = *next;
     dcd_request *request;
     TRY(request_begin(client, "publish", &request, error));

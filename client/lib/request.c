@@ -137,12 +137,11 @@ static dcd_code wait_for_room(dcd_request *request, dcd_error *error) {
     dcd_client *client = request->client;
     const client_limits *limits = &client->limits;
     const uint64_t size = request->message.buffer.size + NUMBERING_BYTES;
-    const bool by_message = limits->message_bytes <= limits->queue_bytes;
-    const uint64_t most = by_message ? limits->message_bytes : limits->queue_bytes;
+    const uint64_t most = largest_request(limits);
     if (size > most)
         return fail(error, DCD_LIMIT,
                     "the request takes %" PRIu64 " bytes, and the daemon's %s is %" PRIu64, size,
-                    by_message ? "message_bytes" : "queue_bytes", most);
+                    most == limits->message_bytes ? "message_bytes" : "queue_bytes", most);
     const uint64_t deadline = deadline_after(client->timeout_ms);
     dcd_code code = check_reachable(client, error);
     while (code == DCD_OK && !has_room_for(request))

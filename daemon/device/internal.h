@@ -152,7 +152,7 @@ void merge_forget_lane(scheduler *s, lane *l);
 void doorbell_add(scheduler *s, lane *l, doorbell *d);
 void doorbell_remove(scheduler *s, lane *l, doorbell *d);
 bool doorbells_poll(scheduler *s, uint64_t now);
-/* Finds the step of a ring whose turn has come, and marks the ring as started. */
+/* Finds the step of a ring whose turn has come. */
 dcd_code doorbell_resolve(job *ring);
 void doorbell_start(const job *ring);
 void doorbell_answer(doorbell *d);

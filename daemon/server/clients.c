@@ -102,9 +102,9 @@ static dcd_code read_profile(const wire_value *map, client *identity, dcd_error 
     TRY(wire_get_choice(map, "priority", WIRE_OPTIONAL, priority_names, &identity->priority,
                         error));
     TRY(wire_get_text(map, "name", WIRE_OPTIONAL, &label, error));
-    if (label.size > MAX_CLIENT_NAME)
+    if (label.size > WIRE_MAX_CLIENT_NAME)
         return fail(error, DCD_BAD_ARGUMENT, "a client's name may have at most %d bytes",
-                    MAX_CLIENT_NAME);
+                    WIRE_MAX_CLIENT_NAME);
     memcpy(identity->name, label.data, label.size);
     return DCD_OK;
 }

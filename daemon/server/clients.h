@@ -7,7 +7,7 @@
 
 #include "daemon/server/engine.h"
 
-enum { MAX_CLIENT_NAME = 64, MAX_DEPOSITS = 16 };
+enum { MAX_DEPOSITS = 16 };
 
 /* A request's place in the window, by its number modulo the queue depth. */
 typedef struct window_entry {
@@ -28,7 +28,7 @@ struct client {
     uint64_t id;
     engine *engine;
     uint8_t token[WIRE_TOKEN_BYTES];
-    char name[MAX_CLIENT_NAME + 1];
+    char name[WIRE_MAX_CLIENT_NAME + 1];
     int priority;
     peer who;
     int slot;
