@@ -21,12 +21,11 @@ static dcd_code upload(dcd_client *client, const op_call *host, dcd_call *call, 
                        dcd_error *error) {
     const op_info *op = &op_table[host->op];
     for (int i = 0; i < op->tensor_count; i++) {
-        const op_tensor *tensor = &host->tensors[i];
-        if (!tensor->data) continue;
-        const size_t size = (size_t)layout_bytes(&tensor->layout);
-        TRY(dcd_alloc(client, DCD_MEMORY_DEVICE, size, &buffers[i], error));
-        TRY(dcd_write(client, buffers[i], 0, tensor->data, size, error));
-        dcd_set_tensor(call, op->tensors[i].name, &(dcd_tensor){buffers[i], 0, tensor->layout});
+        if (!host->tensors[i].data) continue;
+        dcd_tensor tensor;
+        TRY(scene_upload(client, &host->tensors[i], DCD_MEMORY_DEVICE, &tensor, error));
+        dcd_set_tensor(call, op->tensors[i].name, &tensor);
+        buffers[i] = tensor.buffer;
     }
     return DCD_OK;
 }
@@ -69,13 +68,11 @@ static dcd_code perform(const stage *on, const demo_op *demo, const scene *made,
         if (buffers[i]) TRY(dcd_free(on->client, buffers[i], error));
 
     const double worst = demo->error(made->host.tensors);
-    const bool right = worst <= BF16_ERROR_LIMIT;
+    const dcd_code verdict = demo_verdict(demo, worst, error);
     printf("%-12s%-40s%9.1e%11.1f%9.1f  %s\n", name, made->shape, worst, us,
-           made->bytes / us / 1000, right ? "ok" : "WRONG");
+           made->bytes / us / 1000, verdict == DCD_OK ? "ok" : "WRONG");
     fflush(stdout);
-    if (right) return DCD_OK;
-    return fail(error, DCD_DEVICE_ERROR, "%s is off by %.1e, and the limit is %.0e", name, worst,
-                BF16_ERROR_LIMIT);
+    return verdict;
 }
 
 static dcd_code show_op(const stage *on, const demo_op *demo, dcd_error *error) {

@@ -33,5 +33,10 @@ extern const demo_op demo_ops[DEMO_OPS];
 
 void scene_make(scene *made, const demo_op *demo, const int *sizes);
 void scene_free(scene *made);
+/* Copies one of a scene's tensors into a new buffer. */
+dcd_code scene_upload(dcd_client *client, const op_tensor *host, dcd_memory memory,
+                      dcd_tensor *tensor, dcd_error *error);
+/* device_error unless `worst`, from the op's `error`, is within the limit. */
+dcd_code demo_verdict(const demo_op *demo, double worst, dcd_error *error);
 
 #endif

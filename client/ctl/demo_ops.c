@@ -9,13 +9,13 @@
 enum {
     SAMPLES = 4,
     HEADS = 16,
-    KEY = 576,
-    VALUE = 512,
+    KEY = MLA_KEY,
+    VALUE = MLA_VALUE,
     PAGE = 64,
-    GROUP = 16,
+    GROUP = GEMV_GROUP,
     KEY_HEADS = 16,
     VALUE_HEADS = 32,
-    HEAD = 128,
+    HEAD = GDN_HEAD,
     QKV = (2 * KEY_HEADS + VALUE_HEADS) * HEAD,
 };
 
@@ -246,4 +246,18 @@ void scene_make(scene *made, const demo_op *demo, const int *sizes) {
 
 void scene_free(scene *made) {
     for (int i = 0; i < OP_MAX_TENSORS; i++) free(made->host.tensors[i].data);
+}
+
+dcd_code scene_upload(dcd_client *client, const op_tensor *host, dcd_memory memory,
+                      dcd_tensor *tensor, dcd_error *error) {
+    const size_t size = (size_t)layout_bytes(&host->layout);
+    *tensor = (dcd_tensor){.layout = host->layout};
+    TRY(dcd_alloc(client, memory, size, &tensor->buffer, error));
+    return dcd_write(client, tensor->buffer, 0, host->data, size, error);
+}
+
+dcd_code demo_verdict(const demo_op *demo, double worst, dcd_error *error) {
+    if (worst <= BF16_ERROR_LIMIT) return DCD_OK;
+    return fail(error, DCD_DEVICE_ERROR, "%s is off by %.1e, and the limit is %.0e",
+                op_table[demo->op].name, worst, BF16_ERROR_LIMIT);
 }

@@ -81,9 +81,7 @@ static dcd_code check_output(worker *w, dcd_error *error) {
     if (!w->load->path->fetch) return DCD_OK;
     TRY(w->load->path->fetch(w, error));
     const double worst = w->load->op->error(w->scene->host.tensors);
-    if (worst <= BF16_ERROR_LIMIT) return DCD_OK;
-    return fail(error, DCD_DEVICE_ERROR, "%s is off by %.1e, and the limit is %.0e",
-                op_table[w->load->op->op].name, worst, BF16_ERROR_LIMIT);
+    return demo_verdict(w->load->op, worst, error);
 }
 
 /* The reference knows a state's first step alone. The other ops are checked after their last run,

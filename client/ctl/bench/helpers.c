@@ -2,7 +2,6 @@
  */
 #include "client/ctl/bench/bench.h"
 #include "client/ctl/private_daemon.h"
-#include "proto/layout.h"
 
 #include <fcntl.h>
 #include <ftw.h>
@@ -61,14 +60,6 @@ bool is_published(const load *l, int tensor) {
     return l->weights == SHARED_WEIGHTS || tensor != GEMV_ALPHA;
 }
 
-static dcd_code upload_weights(dcd_client *client, const op_tensor *host, dcd_tensor *tensor,
-                               dcd_error *error) {
-    const size_t size = (size_t)layout_bytes(&host->layout);
-    *tensor = (dcd_tensor){.layout = host->layout};
-    TRY(dcd_alloc(client, DCD_MEMORY_WEIGHTS, size, &tensor->buffer, error));
-    return dcd_write(client, tensor->buffer, 0, host->data, size, error);
-}
-
 dcd_code publish_weights(process *self, void *context, dcd_error *error) {
     const worker *w = context;
     char *names[OP_MAX_TENSORS];
@@ -81,7 +72,8 @@ dcd_code publish_weights(process *self, void *context, dcd_error *error) {
     for (int i = 0; i < OP_MAX_TENSORS && code == DCD_OK; i++) {
         if (!is_published(w->load, i)) continue;
         names[count] = published_name(self->text.text, w->load->op->op, i);
-        code = upload_weights(client, &w->scene->host.tensors[i], &tensors[count++], error);
+        code = scene_upload(client, &w->scene->host.tensors[i], DCD_MEMORY_WEIGHTS,
+                            &tensors[count++], error);
     }
     if (code == DCD_OK) code = dcd_publish(client, (const char **)names, tensors, count, 0, error);
     if (code == DCD_OK) {

@@ -38,12 +38,11 @@ static dcd_code place_tensor(worker *w, int index, dcd_error *error) {
         return DCD_OK;
     }
     const bool on_host = w->load->host_activations && !(op->resident >> index & 1);
-    const size_t size = (size_t)layout_bytes(&tensor->layout);
-    dcd_buffer buffer;
-    TRY(dcd_alloc(s->client, on_host ? DCD_MEMORY_HOST : DCD_MEMORY_DEVICE, size, &buffer, error));
-    TRY(dcd_write(s->client, buffer, 0, tensor->data, size, error));
-    dcd_set_tensor(s->calls[0], argument, &(dcd_tensor){buffer, 0, tensor->layout});
-    if (index == op->out) s->out = buffer;
+    const dcd_memory memory = on_host ? DCD_MEMORY_HOST : DCD_MEMORY_DEVICE;
+    dcd_tensor placed;
+    TRY(scene_upload(s->client, tensor, memory, &placed, error));
+    dcd_set_tensor(s->calls[0], argument, &placed);
+    if (index == op->out) s->out = placed.buffer;
     return DCD_OK;
 }
 
