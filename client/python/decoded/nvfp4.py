@@ -10,6 +10,14 @@ _GROUP = 16
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _LARGEST_SCALE = 448.0
 _TILE_ROWS, _TILE_GROUPS = 128, 4
+_PARTS = (
+    "weight",
+    "weight_packed",
+    "weight_scale",
+    "weight_scale_2",
+    "weight_global_scale",
+    "bias",
+)
 
 
 def _retyped(array: Array, dtype: str) -> Array:
@@ -77,14 +85,17 @@ def block_scales(scales: Array) -> Array:
 
 def from_checkpoint(tensors: Mapping[str, Any], layer: str) -> dict[str, Array]:
     """A linear layer of a ModelOpt or compressed-tensors checkpoint, as arguments of nvfp4_gemv."""
-    parts = {name.rpartition(".")[2]: name for name in tensors if name.rpartition(".")[0] == layer}
+    # Looked up by name, since a model of experts has tens of thousands of layers.
+    starts = [f"{layer}."] if layer else ["", "."]
+    parts = {part: start + part for start in starts for part in _PARTS if start + part in tensors}
     if {"weight", "weight_scale", "weight_scale_2"} <= parts.keys():
         w, alpha = tensors[parts["weight"]], _arrays.cast(tensors[parts["weight_scale_2"]], "f32")
     elif {"weight_packed", "weight_scale", "weight_global_scale"} <= parts.keys():
         w = tensors[parts["weight_packed"]]
         alpha = _arrays.cast(1 / _arrays.cast(tensors[parts["weight_global_scale"]], "f32"), "f32")
     else:
-        raise errors.NotFound(f"'{layer}' is no NVFP4 layer: it has {sorted(parts) or 'no tensor'}")
+        found = {name.rpartition(".")[2] for name in tensors if name.rpartition(".")[0] == layer}
+        raise errors.NotFound(f"'{layer}' is no NVFP4 layer: it has {sorted(found) or 'no tensor'}")
     if _dtypes.name_of(w.dtype) not in ("u8", "e2m1"):
         raise errors.BadArgument(f"'{layer}' has {w.dtype} weights, and NVFP4's are packed bytes")
     made = {"w": w, "w_scale": tensors[parts["weight_scale"]], "alpha": alpha}
