@@ -17,7 +17,7 @@ _INDICES = frozenset(
 SCALARS = ("q_scale", "kv_scale", "alpha")
 GEMVS = ("nvfp4_gemv", "gemv")
 _INT32 = (-(2**31), 2**31 - 1)
-_PADDED_ROWS = 128
+PADDED_ROWS = 128
 
 Allocator = Callable[[Sequence[int], str], Any]
 
@@ -90,7 +90,7 @@ class Binding:
             return view
         if name == "out":
             return view.permuted(2, 1, 0)
-        if name in ("x", "x_scale") and view.shape[0] == _PADDED_ROWS:
+        if name in ("x", "x_scale") and view.shape[0] == PADDED_ROWS:
             view = view.sliced(slice(1))
         return view.permuted(2, 0, 1)
 

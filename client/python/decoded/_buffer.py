@@ -77,6 +77,8 @@ class Buffer:
 
 def find_mapped(session: Session, view: View) -> View:
     """The view as a part of a buffer, if it lies in one that is mapped."""
+    if view.buffer:
+        return view
     table, end, nearest = session.mapped, view.address + view.span, None
     for at in reversed(range(bisect.bisect(table, view.address, key=lambda each: each[0]))):
         start, size, reference = table[at]

@@ -111,7 +111,7 @@ def refuse_stale_indices(session: Session, calls: Sequence[Call]) -> None:
                 refusal.call = at
                 raise refusal
         for view in (view for name, view in bound.views.items() if bound.writes(name)):
-            written.append((at, view if view.buffer else find_mapped(session, view)))
+            written.append((at, find_mapped(session, view)))
 
 
 class Placement:
@@ -141,7 +141,7 @@ class Placement:
         """Places what needs no copy, and gives the rest."""
         session, roles = self.link.session, _native.OPS[call.bound.op].roles
         for name, given in call.bound.views.items():
-            view = given if given.buffer else find_mapped(session, given)
+            view = find_mapped(session, given)
             if view.buffer:
                 if view.buffer.link is not self.link and view.buffer.memory:
                     raise errors.BadHandle(f"{name}: the tensor belongs to another client")

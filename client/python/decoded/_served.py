@@ -31,7 +31,7 @@ def _allocate_like(link: Link, model: Any, shape: Sequence[int], dtype: str) -> 
     if isinstance(model, str):
         return allocate(link, shape, dtype, "device")
     view = _arrays.view_of(model)
-    buffer = view.buffer or find_mapped(link.session, view).buffer
+    buffer = find_mapped(link.session, view).buffer
     is_torch = _arrays.is_torch(model)
     if not buffer and (is_torch or view.device is None):
         return _arrays.empty_beside(model, shape, dtype)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import _arrays, _dtypes, _launch, _native, errors
-from ._binding import GEMVS, SCALARS, bind, is_k_major
+from ._binding import GEMVS, PADDED_ROWS, SCALARS, bind, is_k_major
 
 _library = torch.library.Library("decoded", "DEF")
 _GPU_BACKEND = "hip" if torch.version.hip else "cuda"
@@ -62,7 +62,7 @@ def _gemv_output(given: dict[str, Any]) -> torch.Tensor:
         dtype = getattr(torch, _dtypes.TO_TORCH.get(dtype, "float32"))
     if is_k_major(w.shape, w.stride()):
         count = w.shape[2] if ids is None else ids.numel()
-        tokens = 1 if x.shape[0] == 128 else x.shape[0]
+        tokens = 1 if x.shape[0] == PADDED_ROWS else x.shape[0]
         return x.new_empty((count, tokens, w.shape[0]), dtype=dtype).permute(2, 1, 0)
     count = ids.numel() if ids is not None else w.shape[0] if w.dim() > 2 else 1
     first = () if x.dim() == 2 and count == 1 else (count,)

@@ -204,7 +204,7 @@ class Client(Ops):
 
     def _write(self, target: View, source: View) -> None:
         session = self._link.session
-        source = source if source.buffer else find_mapped(session, source)
+        source = find_mapped(session, source)
         if source.buffer or (source.device is not None and session.can_import):
             try:
                 return self._copy(target, source)
