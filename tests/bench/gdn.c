@@ -10,11 +10,11 @@ static void add_requests(workload *work) {
     const int slots = batch * width;
     int32_t *accepted = workload_alloc(work, batch, sizeof *accepted);
     for (int r = 0; r < batch; r++) accepted[r] = 1 + (int32_t)(random_bits(r) % width);
-    add_indices(work, GDN_STATE_INDICES, DENSE(DCD_I32, batch, width), shuffled(work, 1, slots),
-                slots);
-    add_indices(work, GDN_CU_SEQLENS, DENSE(DCD_I32, batch + 1), multiples(work, width, batch),
+    add_indices(work, GDN_STATE_INDICES, DCD_LAYOUT(DCD_I32, batch, width),
+                shuffled(work, 1, slots), slots);
+    add_indices(work, GDN_CU_SEQLENS, DCD_LAYOUT(DCD_I32, batch + 1), multiples(work, width, batch),
                 batch + 1);
-    add_indices(work, GDN_NUM_ACCEPTED, DENSE(DCD_I32, batch), accepted, batch);
+    add_indices(work, GDN_NUM_ACCEPTED, DCD_LAYOUT(DCD_I32, batch), accepted, batch);
 }
 
 static void describe(workload *work) {
@@ -25,19 +25,20 @@ static void describe(workload *work) {
     work->op = OP_GDN_DECODE;
     add_requests(work);
     add_tensor(work, GDN_MIXED_QKV,
-               DENSE(DCD_BF16, tokens, (int64_t)(2 * KEY_HEADS + VALUE_HEADS) * GDN_HEAD), values);
-    add_tensor(work, GDN_A, DENSE(DCD_BF16, tokens, VALUE_HEADS), values);
-    add_tensor(work, GDN_B, DENSE(DCD_BF16, tokens, VALUE_HEADS), values);
-    add_tensor(work, GDN_A_LOG, DENSE(DCD_F32, VALUE_HEADS), (fill_spec){FILL_F32, -3, 0});
-    add_tensor(work, GDN_DT_BIAS, DENSE(DCD_F32, VALUE_HEADS), (fill_spec){FILL_F32, -1, 1});
+               DCD_LAYOUT(DCD_BF16, tokens, (int64_t)(2 * KEY_HEADS + VALUE_HEADS) * GDN_HEAD),
+               values);
+    add_tensor(work, GDN_A, DCD_LAYOUT(DCD_BF16, tokens, VALUE_HEADS), values);
+    add_tensor(work, GDN_B, DCD_LAYOUT(DCD_BF16, tokens, VALUE_HEADS), values);
+    add_tensor(work, GDN_A_LOG, DCD_LAYOUT(DCD_F32, VALUE_HEADS), (fill_spec){FILL_F32, -3, 0});
+    add_tensor(work, GDN_DT_BIAS, DCD_LAYOUT(DCD_F32, VALUE_HEADS), (fill_spec){FILL_F32, -1, 1});
     add_pool(work, GDN_STATE,
-             DENSE(sizes->state_dtype, tokens + 1, VALUE_HEADS, GDN_HEAD, GDN_HEAD),
+             DCD_LAYOUT(sizes->state_dtype, tokens + 1, VALUE_HEADS, GDN_HEAD, GDN_HEAD),
              (fill_spec){sizes->state_dtype == DCD_F32 ? FILL_F32 : FILL_BF16, -1, 1},
              sizes->batch * slot_bytes, tokens * slot_bytes);
-    add_tensor(work, GDN_OUTPUT_GATE, DENSE(DCD_BF16, tokens, VALUE_HEADS, GDN_HEAD), values);
-    add_tensor(work, GDN_NORM_WEIGHT, DENSE(DCD_BF16, GDN_HEAD),
+    add_tensor(work, GDN_OUTPUT_GATE, DCD_LAYOUT(DCD_BF16, tokens, VALUE_HEADS, GDN_HEAD), values);
+    add_tensor(work, GDN_NORM_WEIGHT, DCD_LAYOUT(DCD_BF16, GDN_HEAD),
                (fill_spec){FILL_BF16, 0.5F, 1.5F});
-    add_tensor(work, GDN_OUT, DENSE(DCD_BF16, tokens, VALUE_HEADS, GDN_HEAD),
+    add_tensor(work, GDN_OUT, DCD_LAYOUT(DCD_BF16, tokens, VALUE_HEADS, GDN_HEAD),
                (fill_spec){FILL_POISON, 0, 0});
 }
 
@@ -52,8 +53,8 @@ static dcd_code sample(workload *work, bool at_end, op_call *call, dcd_error *er
 
     call->options[GDN_FIRST_LIVE_SLOT] = 0;
     call->tensors[GDN_STATE_INDICES] =
-        (op_tensor){multiples(work, 1, width), DENSE(DCD_I32, 1, width)};
-    call->tensors[GDN_CU_SEQLENS] = (op_tensor){multiples(work, width, 1), DENSE(DCD_I32, 2)};
+        (op_tensor){multiples(work, 1, width), DCD_LAYOUT(DCD_I32, 1, width)};
+    call->tensors[GDN_CU_SEQLENS] = (op_tensor){multiples(work, width, 1), DCD_LAYOUT(DCD_I32, 2)};
     TRY(take_range(work, call, GDN_NUM_ACCEPTED, request, 1, error));
     TRY(take_rows(work, call, GDN_STATE, slots, width, error));
     for (size_t i = 0; i < COUNT_OF(by_token); i++)

@@ -23,25 +23,25 @@ static void describe(workload *work) {
     const int inputs = sizes->experts ? 1 : sizes->l;
     work->op = sizes->w_dtype == DCD_E2M1 ? OP_NVFP4_GEMV : OP_GEMV;
     if (sizes->w_dtype == DCD_E2M1) {
-        add_weights(work, GEMV_W, DENSE(DCD_E2M1, experts, m, k / 2), codes);
-        add_weights(work, GEMV_W_SCALE, DENSE(DCD_E4M3, experts, m, k / GEMV_GROUP), scales);
-        add_weights(work, GEMV_ALPHA, DENSE(DCD_F32, experts, 1),
+        add_weights(work, GEMV_W, DCD_LAYOUT(DCD_E2M1, experts, m, k / 2), codes);
+        add_weights(work, GEMV_W_SCALE, DCD_LAYOUT(DCD_E4M3, experts, m, k / GEMV_GROUP), scales);
+        add_weights(work, GEMV_ALPHA, DCD_LAYOUT(DCD_F32, experts, 1),
                     (fill_spec){FILL_F32, 1e-5F, 2e-5F});
     } else {
-        add_weights(work, GEMV_W, DENSE(sizes->w_dtype, experts, m, k), values);
+        add_weights(work, GEMV_W, DCD_LAYOUT(sizes->w_dtype, experts, m, k), values);
     }
     if (sizes->x_dtype == DCD_E2M1) {
-        add_tensor(work, GEMV_X, DENSE(DCD_E2M1, inputs, sizes->tokens, k / 2), codes);
-        add_tensor(work, GEMV_X_SCALE, DENSE(DCD_E4M3, inputs, sizes->tokens, k / GEMV_GROUP),
+        add_tensor(work, GEMV_X, DCD_LAYOUT(DCD_E2M1, inputs, sizes->tokens, k / 2), codes);
+        add_tensor(work, GEMV_X_SCALE, DCD_LAYOUT(DCD_E4M3, inputs, sizes->tokens, k / GEMV_GROUP),
                    scales);
     } else {
-        add_tensor(work, GEMV_X, DENSE(sizes->x_dtype, inputs, sizes->tokens, k), values);
+        add_tensor(work, GEMV_X, DCD_LAYOUT(sizes->x_dtype, inputs, sizes->tokens, k), values);
     }
     if (sizes->experts)
-        add_indices(work, GEMV_EXPERT_IDS, DENSE(DCD_I32, sizes->l), shuffled(work, 0, experts),
-                    experts);
+        add_indices(work, GEMV_EXPERT_IDS, DCD_LAYOUT(DCD_I32, sizes->l),
+                    shuffled(work, 0, experts), experts);
     const dcd_dtype out_dtype = sizes->x_dtype == DCD_E2M1 ? DCD_F16 : sizes->x_dtype;
-    add_tensor(work, GEMV_OUT, DENSE(out_dtype, sizes->l, sizes->tokens, m),
+    add_tensor(work, GEMV_OUT, DCD_LAYOUT(out_dtype, sizes->l, sizes->tokens, m),
                (fill_spec){FILL_POISON, 0, 0});
 }
 

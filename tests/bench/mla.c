@@ -35,15 +35,15 @@ static void add_addressing(workload *work, int32_t pages) {
     int32_t *values = workload_alloc(work, batch + 1, sizeof *values);
     if (formats[sizes->format].page_size == 1) {
         for (int r = 0; r <= batch; r++) values[r] = first_page(sizes, r);
-        add_indices(work, MLA_KV_INDPTR, DENSE(DCD_I32, batch + 1), values, batch + 1);
-        add_indices(work, MLA_KV_INDICES, DENSE(DCD_I32, pages), order, pages);
+        add_indices(work, MLA_KV_INDPTR, DCD_LAYOUT(DCD_I32, batch + 1), values, batch + 1);
+        add_indices(work, MLA_KV_INDICES, DCD_LAYOUT(DCD_I32, pages), order, pages);
     } else {
         values[0] = sizes->length;
-        add_indices(work, MLA_KV_LENS, DENSE(DCD_I32, batch), values, 1);
-        add_indices(work, MLA_BLOCK_TABLE, DENSE(DCD_I32, batch, pages / batch), order, pages);
+        add_indices(work, MLA_KV_LENS, DCD_LAYOUT(DCD_I32, batch), values, 1);
+        add_indices(work, MLA_BLOCK_TABLE, DCD_LAYOUT(DCD_I32, batch, pages / batch), order, pages);
     }
     if (sizes->queries > 1)
-        add_indices(work, MLA_QO_INDPTR, DENSE(DCD_I32, batch + 1),
+        add_indices(work, MLA_QO_INDPTR, DCD_LAYOUT(DCD_I32, batch + 1),
                     multiples(work, sizes->queries, batch), batch + 1);
 }
 
@@ -55,17 +55,19 @@ static void describe(workload *work) {
     const int32_t pages = first_page(sizes, sizes->batch);
     const int tokens = sizes->batch * sizes->queries;
     work->op = OP_MLA_DECODE;
-    add_tensor(work, MLA_Q, DENSE(DCD_BF16, tokens, sizes->heads, MLA_KEY),
+    add_tensor(work, MLA_Q, DCD_LAYOUT(DCD_BF16, tokens, sizes->heads, MLA_KEY),
                (fill_spec){FILL_BF16, -2, 2});
-    add_tensor(work, MLA_KV, DENSE(format->dtype, pages, format->page_size, format->row),
+    add_tensor(work, MLA_KV, DCD_LAYOUT(format->dtype, pages, format->page_size, format->row),
                format->fill);
     if (sizes->format == KV_FP8)
-        add_tensor(work, MLA_KV_SCALE, DENSE(DCD_F32, 1), (fill_spec){FILL_F32, 0.01F, 0.012F});
+        add_tensor(work, MLA_KV_SCALE, DCD_LAYOUT(DCD_F32, 1),
+                   (fill_spec){FILL_F32, 0.01F, 0.012F});
     if (sizes->format == KV_MXFP4)
-        add_tensor(work, MLA_KV_SCALE, DENSE(DCD_E8M0, pages, format->page_size, MLA_MXFP4_SCALES),
+        add_tensor(work, MLA_KV_SCALE,
+                   DCD_LAYOUT(DCD_E8M0, pages, format->page_size, MLA_MXFP4_SCALES),
                    (fill_spec){FILL_BYTES, 123, 127});
     add_addressing(work, pages);
-    add_tensor(work, MLA_OUT, DENSE(DCD_BF16, tokens, sizes->heads, MLA_VALUE),
+    add_tensor(work, MLA_OUT, DCD_LAYOUT(DCD_BF16, tokens, sizes->heads, MLA_VALUE),
                (fill_spec){FILL_POISON, 0, 0});
 }
 
@@ -84,8 +86,8 @@ static dcd_code sample(workload *work, bool at_end, op_call *call, dcd_error *er
     narrow(&call->tensors[MLA_Q], 1, first_head, SAMPLED_HEADS);
     narrow(&call->tensors[MLA_OUT], 1, first_head, SAMPLED_HEADS);
     call->tensors[MLA_QO_INDPTR] =
-        (op_tensor){multiples(work, sizes->queries, 1), DENSE(DCD_I32, 2)};
-    call->tensors[MLA_KV_INDPTR] = (op_tensor){multiples(work, count, 1), DENSE(DCD_I32, 2)};
+        (op_tensor){multiples(work, sizes->queries, 1), DCD_LAYOUT(DCD_I32, 2)};
+    call->tensors[MLA_KV_INDPTR] = (op_tensor){multiples(work, count, 1), DCD_LAYOUT(DCD_I32, 2)};
     TRY(take_rows(work, call, MLA_KV, pages, count, error));
     if (sizes->format == KV_MXFP4) return take_rows(work, call, MLA_KV_SCALE, pages, count, error);
     return take_all(work, call, MLA_KV_SCALE, error);

@@ -113,7 +113,7 @@ static dcd_code take_samples(workload *work, op_call calls[SAMPLES], dcd_error *
 static dcd_code compare(const op_call *before, const op_call *after, double allowed, double *worst,
                         dcd_error *error) {
     ref_verdict verdict;
-    const bool within_limits = ref_compare(before, after, REF_ALL, NULL, NULL, &verdict);
+    const bool within_limits = ref_compare(before, after, NULL, NULL, &verdict);
     for (int i = 0; i < OP_MAX_TENSORS; i++) *worst = fmax(*worst, verdict.worst[i]);
     if (verdict.faults != 0 || verdict.rows == 0)
         return fail(error, DCD_BAD_ARGUMENT, "a sample is not a valid call");

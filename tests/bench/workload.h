@@ -58,9 +58,6 @@ traffic workload_traffic(const workload *work, int set);
 
 /* ---- For families ---- */
 
-#define DENSE(dtype, ...)                                                                          \
-    dcd_dense(dtype, COUNT_OF(((int64_t[]){__VA_ARGS__})), (int64_t[]){__VA_ARGS__})
-
 /* Zeroed host memory that lasts as long as the workload. Exits if there is none. */
 void *workload_alloc(workload *work, size_t count, size_t size);
 /* The call reads all of the tensor, or writes all of an output. */

@@ -139,7 +139,7 @@ static void check_results(const op_call *problem) {
     op_call results = *problem;
     ref_verdict verdict;
     for (int i = 0; i < OP_MAX_TENSORS; i++) results.tensors[i] = result_of(&t, results.tensors[i]);
-    const bool right = ref_compare(problem, &results, REF_ALL, NULL, NULL, &verdict);
+    const bool right = ref_compare(problem, &results, NULL, NULL, &verdict);
     insist(right && verdict.rows > 0, op_table[problem->op].name, verdict.detail);
 }
 

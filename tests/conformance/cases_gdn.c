@@ -72,12 +72,11 @@ static void decode_options(trial *t, const gdn_kind *kind) {
 static void conv_shapes(trial *t) {
     static const int sizes[][3] = {{1, 1, 8192}, {3, 3, 33},    {2, 4, 1000},
                                    {5, 2, 264},  {64, 3, 8192}, {2000, 1, 64}}; /* B, S, C */
-    static const char *const packings[] = {"dense", "padded", "unaligned"};
     for (size_t i = 0; i < COUNT_OF(sizes); i++)
         for (packing p = DENSE; p <= SKEWED; p++) {
             const int *s = sizes[i];
             if (!begin(t, s[0] < 10 ? SMALL : LARGE, "gdn_conv/b%d/s%d/c%d/%s", s[0], s[1], s[2],
-                       packings[p]))
+                       PACKING_NAMES[p]))
                 continue;
             t->packing = p;
             op_call call = build_gdn(t, (gdn_problem){s[0], s[1], .channels = s[2], .ragged = true,

@@ -107,8 +107,7 @@ static void shapes(trial *t, const gemv_kind *kind, bool blocked) {
             check_gemv(t, kind, p);
     }
     for (packing gaps = PADDED; gaps <= SKEWED; gaps++) {
-        if (!begin(t, SMALL, "%s/%s/%s", kind->name, layout_name(blocked),
-                   gaps == PADDED ? "padded" : "unaligned"))
+        if (!begin(t, SMALL, "%s/%s/%s", kind->name, layout_name(blocked), PACKING_NAMES[gaps]))
             continue;
         t->packing = gaps;
         check_gemv(t, kind, (gemv_problem){70, 528, 3, 2, .out = DCD_F32, .blocked = blocked});

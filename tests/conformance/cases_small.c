@@ -4,8 +4,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-static const char *const PACKING_NAMES[] = {"dense", "padded", "unaligned"};
-
 static op_call build_quantize(trial *t, dcd_dtype dtype, dims shape) {
     op_call call = new_call(OP_QUANTIZE_FP8);
     call.tensors[QUANTIZE_X] = normal(t, dtype, shape, 3);

@@ -9,6 +9,8 @@
 #include <string.h>
 #include <sys/param.h>
 
+const char *const PACKING_NAMES[] = {"dense", "padded", "unaligned"};
+
 /* What a check expects of bad_index, where it is not one tensor. */
 enum { NO_FAULT = -1, ANY_FAULT = -2 };
 
@@ -178,7 +180,7 @@ static bool judge(trial *t, const op_call *call, int wanted) {
     clear_claims(m);
 
     ref_verdict verdict;
-    const bool right = ref_compare(call, &results, REF_ALL, claim, &(claimer){m, call}, &verdict);
+    const bool right = ref_compare(call, &results, claim, &(claimer){m, call}, &verdict);
     for (int i = 0; i < OP_MAX_TENSORS; i++) t->margin = fmax(t->margin, verdict.worst[i]);
     return inspect_error(t, call, wanted, verdict.faults) &&
            expect(t, right, "%s; %" PRId64 " of %" PRId64 " rows are wrong", verdict.detail,

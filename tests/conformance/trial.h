@@ -24,6 +24,7 @@ typedef enum packing {
     PADDED, /* start and strides are multiples of 16 bytes but not of 32, with gaps between rows */
     SKEWED, /* likewise, but multiples of the element alone */
 } packing;
+extern const char *const PACKING_NAMES[];
 
 typedef struct trial {
     runner *runner;

@@ -17,7 +17,7 @@ static void store_row(void *after, const ref_row *row) {
 
 ref_faults ref_store(const op_call *before, const op_call *after) {
     op_call target = *after;
-    return ref_run(before, REF_ALL, store_row, &target);
+    return ref_run(before, store_row, &target);
 }
 
 bool ref_coordinates(const dcd_layout *layout, int64_t offset, char *text, size_t size) {
@@ -123,10 +123,10 @@ static void compare_row(void *context, const ref_row *row) {
     pthread_mutex_unlock(&c->lock);
 }
 
-bool ref_compare(const op_call *before, const op_call *after, int64_t samples, ref_sink *also,
-                 void *context, ref_verdict *verdict) {
+bool ref_compare(const op_call *before, const op_call *after, ref_sink *also, void *context,
+                 ref_verdict *verdict) {
     *verdict = (ref_verdict){0};
     comparison c = {after, also, context, PTHREAD_MUTEX_INITIALIZER, verdict, {0}};
-    verdict->faults = ref_run(before, samples, compare_row, &c);
+    verdict->faults = ref_run(before, compare_row, &c);
     return verdict->wrong_rows == 0;
 }

@@ -177,7 +177,7 @@ void walk_gdn_decode(walk *w) {
     const batch b = read_batch(w, view_of(w, GDN_STATE, 4), view_of(w, GDN_OUT, 3));
     const int64_t heads = b.state.shape[1];
     const double cost = 20.0 * STATE_VALUES * (double)(b.tokens * heads);
-    for_units(b.size * heads, w->samples, cost, decode_head, &b);
+    for_units(b.size * heads, cost, decode_head, &b);
     free(b.requests);
 }
 
@@ -217,6 +217,6 @@ static void convolve(const void *shared, int64_t unit) {
 
 void walk_gdn_conv(walk *w) {
     const batch b = read_batch(w, view_of(w, CONV_STATE, 3), view_of(w, CONV_OUT, 2));
-    for_units(b.size, w->samples, 100.0 * (double)(b.tokens * b.out.shape[1]), convolve, &b);
+    for_units(b.size, 100.0 * (double)(b.tokens * b.out.shape[1]), convolve, &b);
     free(b.requests);
 }

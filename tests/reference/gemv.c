@@ -62,7 +62,7 @@ static void multiply(const void *shared, int64_t l) {
         for (int64_t n = 0; n < p->n; n++)
             load_row(p, &p->x, &p->x_scale, l, n, job.tokens + n * p->k);
         const double cost = (double)p->m * (double)p->k * (double)(p->n + 4);
-        for_units((p->m + UNIT_ROWS - 1) / UNIT_ROWS, REF_ALL, cost, multiply_rows, &job);
+        for_units((p->m + UNIT_ROWS - 1) / UNIT_ROWS, cost, multiply_rows, &job);
     }
     for (int64_t n = 0; n < p->n; n++)
         emit(p->w, row_in(&p->out, view_at(&p->out, l, n, 0), p->m, job.results + n * p->m));
@@ -91,5 +91,5 @@ void walk_gemv(walk *w) {
     p.k = p.weights.shape[2] * (packed ? 2 : 1);
     for (int64_t l = 0; l < p.out.shape[0]; l++)
         if (expert_of(&p, l) >= p.weights.shape[0]) blame(w, GEMV_EXPERT_IDS);
-    for_units(p.out.shape[0], w->samples, 0, multiply, &p); /* the threads share each matrix */
+    for_units(p.out.shape[0], 0, multiply, &p); /* the threads share each matrix */
 }

@@ -234,6 +234,6 @@ void walk_mla_decode(walk *w) {
     double cost = 0;
     for (int64_t token = 0; token < a.tokens; token++)
         cost += (double)(a.sights[token].count + 4) * (double)(a.heads + 2) * (MLA_KEY + MLA_VALUE);
-    for_units(a.tokens * units_of_a_query(&a), w->samples, cost, attend, &a);
+    for_units(a.tokens * units_of_a_query(&a), cost, attend, &a);
     free(a.sights);
 }

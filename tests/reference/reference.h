@@ -24,12 +24,8 @@ typedef void ref_sink(void *context, const ref_row *row);
 /* Bit i: tensor i holds a value that must be reported as bad_index. */
 typedef uint32_t ref_faults;
 
-enum { REF_ALL = 0 };
-
-/* Computes at most `samples` units, spread evenly from the first to the last, or REF_ALL. A unit is
- * up to 16 heads of an MLA query, one matrix of a GEMV, one head of a GDN request, one request of a
- * convolution, or one row of the other ops. */
-ref_faults ref_run(const op_call *call, int64_t samples, ref_sink *sink, void *context);
+/* Computes every row of the call's results. */
+ref_faults ref_run(const op_call *call, ref_sink *sink, void *context);
 
 /* Writes the results, rounded to each tensor's dtype, into the tensors of `after`, which have the
  * layouts of `before`. A GDN state may be f64 here. */
@@ -45,8 +41,8 @@ typedef struct ref_verdict {
 /* Whether the results in `after` are within the contract's limits for the inputs in `before`. Only
  * the written tensors of `after` are read, so one call may serve as both unless the op works in
  * place. `also`, if not NULL, sees each row too. */
-bool ref_compare(const op_call *before, const op_call *after, int64_t samples, ref_sink *also,
-                 void *context, ref_verdict *verdict);
+bool ref_compare(const op_call *before, const op_call *after, ref_sink *also, void *context,
+                 ref_verdict *verdict);
 
 /* "[2, 5, 17]": the element that lies `offset` bytes into a tensor. False if none does. */
 bool ref_coordinates(const dcd_layout *layout, int64_t offset, char *text, size_t size);

@@ -59,7 +59,7 @@ void walk_quantize_fp8(walk *w) {
     const quantizer q = {w, fp8_scale_of(x)};
     const view scale = view_of(w, QUANTIZE_SCALE, 0);
     emit_exact(w, &scale, scale.data, DCD_F32, 1, &(double){q.scale});
-    for_units(ref_row_count(x), w->samples, 100.0 * (double)elements, quantize_row, &q);
+    for_units(ref_row_count(x), 100.0 * (double)elements, quantize_row, &q);
 }
 
 typedef struct appender {
@@ -146,7 +146,7 @@ void walk_mla_append(walk *w) {
         if (slot >= capacity) blame(w, APPEND_SLOTS);
         if (slot >= 0 && slot < capacity) a.writers[slot]++;
     }
-    for_units(tokens, w->samples, 100.0 * MLA_KEY * (double)tokens, append_row, &a);
+    for_units(tokens, 100.0 * MLA_KEY * (double)tokens, append_row, &a);
     free(a.writers);
 }
 
@@ -211,6 +211,6 @@ void walk_copy(walk *w) {
         if (to >= 0 && row_of_pair(&c.src_rows, pair) >= c.src.shape[0]) blame(w, COPY_SRC_ROWS);
         if (pair_runs(&c, pair)) c.writers[to]++;
     }
-    for_units(pairs, w->samples, 20.0 * (double)dcd_layout_span(&dst->layout), copy_pair, &c);
+    for_units(pairs, 20.0 * (double)dcd_layout_span(&dst->layout), copy_pair, &c);
     free(c.writers);
 }

@@ -41,7 +41,7 @@ bool is_partition(const view *indptr, int64_t total, int64_t most) {
 }
 
 typedef struct unit_queue {
-    int64_t units, chosen;
+    int64_t units;
     unit_task *task;
     const void *shared;
     _Atomic int64_t next;
@@ -49,17 +49,16 @@ typedef struct unit_queue {
 
 static void *drain(void *argument) {
     unit_queue *queue = argument;
-    for (int64_t i = queue->next++; i < queue->chosen; i = queue->next++)
-        queue->task(queue->shared, i == 0 ? 0 : i * (queue->units - 1) / (queue->chosen - 1));
+    for (int64_t i = queue->next++; i < queue->units; i = queue->next++)
+        queue->task(queue->shared, i);
     return NULL;
 }
 
-void for_units(int64_t units, int64_t samples, double cost, unit_task *task, const void *shared) {
-    const int64_t chosen = samples == REF_ALL || samples > units ? units : samples;
-    unit_queue queue = {units, chosen, task, shared, 0};
+void for_units(int64_t units, double cost, unit_task *task, const void *shared) {
+    unit_queue queue = {units, task, shared, 0};
     pthread_t threads[MAX_THREADS];
     int started = 0;
-    while (started < MAX_THREADS && started + 1 < chosen &&
+    while (started < MAX_THREADS && started + 1 < units &&
            (started + 1.0) * COST_WORTH_A_THREAD < cost &&
            started + 1 < sysconf(_SC_NPROCESSORS_ONLN) &&
            pthread_create(&threads[started], NULL, drain, &queue) == 0)
@@ -86,14 +85,14 @@ WIDE_LOOPS double dot(const double *a, const double *b, int64_t count) {
     return sum;
 }
 
-ref_faults ref_run(const op_call *call, int64_t samples, ref_sink *sink, void *context) {
+ref_faults ref_run(const op_call *call, ref_sink *sink, void *context) {
     static void (*const walks[OP_COUNT])(walk *) = {
         [OP_MLA_DECODE] = walk_mla_decode,     [OP_MLA_APPEND] = walk_mla_append,
         [OP_QUANTIZE_FP8] = walk_quantize_fp8, [OP_COPY] = walk_copy,
         [OP_NVFP4_GEMV] = walk_gemv,           [OP_GEMV] = walk_gemv,
         [OP_GDN_DECODE] = walk_gdn_decode,     [OP_GDN_CONV] = walk_gdn_conv,
     };
-    walk w = {.call = call, .samples = samples, .sink = sink, .context = context};
+    walk w = {.call = call, .sink = sink, .context = context};
     walks[call->op](&w);
     return w.faults;
 }

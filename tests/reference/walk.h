@@ -14,7 +14,6 @@
 
 typedef struct walk {
     const op_call *call;
-    int64_t samples;
     ref_sink *sink;
     void *context;
     ref_faults faults;
@@ -55,10 +54,10 @@ static inline void blame(walk *w, int tensor) { w->faults |= 1U << tensor; }
 /* Whether `indptr` starts at 0 or more, stays within `total` and rises by 0 to `most` each time. */
 bool is_partition(const view *indptr, int64_t total, int64_t most);
 
-/* Calls `task` for `samples` of the units, on as many threads as `cost` (the multiplications of all
+/* Calls `task` for each unit, on as many threads as `cost` (the multiplications of all
  * units together) is worth. */
 typedef void unit_task(const void *shared, int64_t unit);
-void for_units(int64_t units, int64_t samples, double cost, unit_task *task, const void *shared);
+void for_units(int64_t units, double cost, unit_task *task, const void *shared);
 
 /* Zeroed; aborts when memory runs out. */
 void *allocate(int64_t count, size_t size);
