@@ -42,7 +42,15 @@ static dcd_code start_listening(client *c, bell *b, int page_fd, dcd_error *erro
     return DCD_OK;
 }
 
+/* A socket that is closed with bytes unread gives its peer a reset, not an end of file. */
+static void empty_wake_socket(int fd) {
+    char bytes[4096];
+    shutdown(fd, SHUT_RD); /* so that the client cannot keep this loop going */
+    while (recv(fd, bytes, sizeof bytes, MSG_DONTWAIT) > 0) continue;
+}
+
 static void drop(client *c, bell *b) {
+    empty_wake_socket(b->doorbell.wake_fd);
     journal_send(&c->engine->journal, FRAME_DELETE, b->id);
     DL_DELETE(c->bells, b);
     c->bell_count--;

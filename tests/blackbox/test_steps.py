@@ -61,6 +61,17 @@ def test_a_doorbell_runs_steps_and_reports_failures(daemon, client):
         assert bell.wake.recv(1) == b""
 
 
+def test_a_closed_doorbell_hangs_up_cleanly_with_wake_bytes_unread(start_daemon):
+    daemon = start_daemon("--spin-us", "1000000")  # it reads them only when it sleeps
+    with Client(daemon.url) as client, Doorbell(client) as bell:
+        step = client.ask("prepare", calls=Counter(client).calls)["step"]
+        assert bell.run(step) is None
+        bell.wake.sendall(bytes(10000))
+        client.ask("close_doorbell", doorbell=bell.handle)
+        bell.wake.settimeout(60)
+        assert bell.wake.recv(1) == b""
+
+
 def test_a_sleeping_daemon_finds_a_ring_from_a_stream(client):
     counter = Counter(client)
     step = client.ask("prepare", calls=counter.calls)["step"]
