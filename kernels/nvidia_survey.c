@@ -1,10 +1,12 @@
 #include "kernels/nvidia_survey.h"
 
+#include "kernels/nvidia_uuid.h"
+
 #include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>
 
-enum { CU_NO_DEVICE = 100, CU_ATTRIBUTE_MPS_ENABLED = 133, UUID_BYTES = 16 };
+enum { CU_NO_DEVICE = 100, CU_ATTRIBUTE_MPS_ENABLED = 133 };
 
 typedef struct driver {
     int (*init)(unsigned flags);
@@ -12,7 +14,7 @@ typedef struct driver {
     int (*version)(int *version);
     int (*count)(int *count);
     int (*name)(char *name, int size, int device);
-    int (*uuid)(unsigned char *bytes, int device);
+    int (*uuid)(char *bytes, int device);
     int (*attribute)(int *value, int attribute, int device);
 } driver;
 
@@ -38,14 +40,11 @@ static dcd_code load(driver *cuda, dcd_error *error) {
 }
 
 static void describe(const driver *cuda, int device, surveyed_gpu *gpu) {
-    unsigned char bytes[UUID_BYTES] = {0};
+    char bytes[NVIDIA_UUID_BYTES] = {0};
     int mps = 0;
     cuda->name(gpu->name, sizeof gpu->name, device);
     cuda->uuid(bytes, device);
-    char *to = stpcpy(gpu->uuid, "GPU-");
-    for (int i = 0; i < UUID_BYTES; i++)
-        to += snprintf(to, sizeof "-00", i >= 4 && i <= 10 && i % 2 == 0 ? "-%02x" : "%02x",
-                       bytes[i]);
+    nvidia_uuid_text(bytes, gpu->uuid, sizeof gpu->uuid);
     if (cuda->attribute(&mps, CU_ATTRIBUTE_MPS_ENABLED, device) == 0)
         gpu->mps = mps ? MPS_ON : MPS_OFF;
 }

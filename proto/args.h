@@ -159,11 +159,9 @@ typedef struct gemv_shape {
     dcd_dtype w_dtype, x_dtype; /* e2m1 (also when typed as bytes), bf16 or f16 */
     dcd_dtype out_dtype;
     int32_t m, k, n, l, experts;
-    bool blocked;  /* the layout of both scale tensors */
-    bool routed;   /* there are expert_ids */
-    bool shared_x; /* one x serves every l */
-    /* Address and strides are multiples of 16 bytes. */
-    bool w_aligned, w_scale_aligned, x_aligned, x_scale_aligned;
+    bool blocked;   /* the layout of both scale tensors */
+    bool routed;    /* there are expert_ids */
+    bool x_aligned; /* its address and strides are multiples of 16 bytes */
 } gemv_shape;
 
 typedef struct gemv_args {

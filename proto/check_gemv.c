@@ -134,11 +134,7 @@ dcd_code bind_gemv(const op_call *call, op_checked *checked, dcd_error *error) {
     shape->experts = (int32_t)d.experts;
     shape->blocked = is_blocked(call);
     shape->routed = has(call, GEMV_EXPERT_IDS);
-    shape->shared_x = args->x.stride[0] == 0 && args->x_scale.stride[0] == 0;
-    shape->w_aligned = is_aligned(call, GEMV_W);
-    shape->w_scale_aligned = !has(call, GEMV_W_SCALE) || is_aligned(call, GEMV_W_SCALE);
     shape->x_aligned = is_aligned(call, GEMV_X);
-    shape->x_scale_aligned = !has(call, GEMV_X_SCALE) || is_aligned(call, GEMV_X_SCALE);
 
     checked->empty = d.l == 0 || d.n == 0 || d.m == 0;
     if (checked->empty) return DCD_OK;

@@ -45,7 +45,7 @@ typedef struct tile {
 static void multiply(const gemv_args *args, tile *out) {
     const gemv_shape *shape = &args->shape;
     const matrix w = {&args->w, &args->w_scale, shape->w_dtype, out->expert};
-    const matrix x = {&args->x, &args->x_scale, shape->x_dtype, shape->shared_x ? 0 : out->l};
+    const matrix x = {&args->x, &args->x_scale, shape->x_dtype, out->l};
     float tokens[GEMV_MAX_TOKENS][CHUNK], weights[CHUNK];
     for (int64_t first = 0; first < shape->k; first += CHUNK) {
         const int count = (int)MIN(CHUNK, shape->k - first);

@@ -2,6 +2,7 @@
  * a broken GPU is never taken for a missing one. */
 #include "kernels/cuda/discover.h"
 #include "kernels/cuda/status.h"
+#include "kernels/nvidia_uuid.h"
 
 #include <stdio.h>
 
@@ -48,15 +49,6 @@ static bool has(CUdevice_attribute attribute, int ordinal) {
     return cuda_driver.device_attribute(&value, attribute, ordinal) == CUDA_SUCCESS && value;
 }
 
-static void format_uuid(const cudaUUID_t *uuid, char *text, size_t size) {
-    size_t length = (size_t)snprintf(text, size, "GPU");
-    for (int i = 0; i < (int)sizeof uuid->bytes; i++) {
-        const bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
-        length += (size_t)snprintf(text + length, size - length, "%s%02x", starts_group ? "-" : "",
-                                   (unsigned char)uuid->bytes[i]);
-    }
-}
-
 static void describe(int ordinal, const struct cudaDeviceProp *properties, device_info *device) {
     const CUmemAllocationProp slab = cuda_slab_properties(ordinal);
     size_t unit = 0;
@@ -76,7 +68,7 @@ static void describe(int ordinal, const struct cudaDeviceProp *properties, devic
         .graphs = true,
     };
     snprintf(device->name, sizeof device->name, "%.127s", properties->name);
-    format_uuid(&properties->uuid, device->uuid, sizeof device->uuid);
+    nvidia_uuid_text(properties->uuid.bytes, device->uuid, sizeof device->uuid);
 }
 
 dcd_code cuda_start(int ordinal, device_info *device, dcd_error *error) {

@@ -15,8 +15,7 @@ extern "C" {
 extern const op_kernel cuda_mla_decode;
 extern const op_kernel cuda_mla_append;
 extern const op_kernel cuda_quantize_fp8;
-extern const op_kernel cuda_nvfp4_gemv;
-extern const op_kernel cuda_gemv;
+extern const op_kernel cuda_gemv; /* nvfp4_gemv too */
 extern const op_kernel cuda_copy;
 extern const op_kernel cuda_gdn_decode;
 extern const op_kernel cuda_gdn_conv;

@@ -44,9 +44,6 @@ DEVICE bool elect_one() {
 DEVICE void named_barrier_sync(int barrier, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
-DEVICE void named_barrier_arrive(int barrier, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
 
 // A warpgroup gives registers back, or takes them.
 template <int REGISTERS> DEVICE void shrink_registers() {
@@ -79,8 +76,7 @@ DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "
 
 // ---- Clusters ----
 
-// All threads of all blocks arrive, then wait. The relaxed arrival orders no memory.
-DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+// All threads of all blocks arrive, then wait. The arrival orders no memory.
 DEVICE void cluster_arrive_relaxed() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }

@@ -5,11 +5,6 @@
 
 #include <string.h>
 
-/* An op whose kernel is not linked in has a NULL entry. */
-#pragma weak cuda_mla_decode
-#pragma weak cuda_nvfp4_gemv
-#pragma weak cuda_gemv
-
 /* The driver's addresses are integers, and it passes a descriptor as a pointer. */
 static void *as_pointer(uintptr_t value) {
     return (void *)value; /* NOLINT(performance-no-int-to-ptr) */
@@ -230,7 +225,7 @@ const gpu_runtime vendor_runtime = {
             [OP_MLA_DECODE] = &cuda_mla_decode,
             [OP_MLA_APPEND] = &cuda_mla_append,
             [OP_QUANTIZE_FP8] = &cuda_quantize_fp8,
-            [OP_NVFP4_GEMV] = &cuda_nvfp4_gemv,
+            [OP_NVFP4_GEMV] = &cuda_gemv,
             [OP_GEMV] = &cuda_gemv,
             [OP_COPY] = &cuda_copy,
             [OP_GDN_DECODE] = &cuda_gdn_decode,

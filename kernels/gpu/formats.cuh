@@ -6,6 +6,9 @@
 #include "kernels/gpu/platform.cuh"
 #include "proto/formats.h"
 
+// From -126 to 127. -127 gives 0.
+DEVICE float power_of_two(int exponent) { return __uint_as_float((exponent + 127) << 23); }
+
 // An f32, bf16 or f16 element as it was loaded. Widening it later keeps the load in flight.
 struct RawFloat {
     uint32_t bits;

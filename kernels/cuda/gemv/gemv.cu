@@ -215,5 +215,4 @@ dcd_code launch(const op_plan *plan, const op_args *op, const op_context *contex
 } // namespace
 } // namespace gemv
 
-const op_kernel cuda_nvfp4_gemv = {gemv::plan, gemv::launch};
 const op_kernel cuda_gemv = {gemv::plan, gemv::launch};

@@ -25,6 +25,7 @@
 
 #include "kernels/cuda/gemv/feed.cuh"
 #include "kernels/cuda/gemv/formats.cuh"
+#include "kernels/gpu/indices.cuh"
 
 namespace gemv {
 
@@ -75,7 +76,7 @@ DEVICE void check_experts(const Params &p, const Panel &panel, Control &control)
     if (panel.reaches(threadIdx.x)) {
         const int l = panel.l + threadIdx.x;
         const int expert = reinterpret_cast<const volatile int *>(p.expert_ids.data)[l];
-        if (expert >= p.experts) *p.fault = FAULT_WORD(GEMV_EXPERT_IDS, l, expert);
+        if (expert >= p.experts) report_bad_index(p.fault, GEMV_EXPERT_IDS, l, expert);
         control.experts[threadIdx.x] = expert < p.experts ? expert : -1;
     }
     named_barrier_sync(EXPERTS_BARRIER, BLOCK_THREADS);

@@ -14,6 +14,7 @@
 // narrow_formats.cuh says which bytes a thread holds.
 #include "kernels/cuda/mla/kernels.h"
 #include "kernels/cuda/mla/narrow_load.cuh"
+#include "kernels/gpu/formats.cuh"
 #include "kernels/gpu/mla/results.cuh"
 
 namespace mla {
@@ -24,8 +25,6 @@ constexpr int THREADS = (COMPUTE_WARPS + LOAD_WARPS) * WARP_SIZE;
 constexpr int LAUNCH_REGISTERS = 128, COMPUTE_REGISTERS = 160, LOAD_REGISTERS = 64;
 
 DEVICE void sync_compute_warps() { named_barrier_sync(1, COMPUTE_THREADS); }
-
-DEVICE float power_of_two(int exponent) { return __int_as_float((127 + exponent) << 23); }
 
 // ---- Queries ----
 
@@ -326,8 +325,8 @@ DEVICE void compute(const Params &p, NarrowShared<Format> &s, int warp, Factors 
             if (at.lane == 0) s.q_empty.arrive();
 #pragma unroll 1
             for (int left = piece.count; left > 0; left -= Format::TILE) {
-                s.full[ring.stage].wait(ring.parity);
-                attention.add_tile(ring.stage, visible);
+                s.full[ring.slot].wait(ring.parity);
+                attention.add_tile(ring.slot, visible);
                 visible -= Format::TILE;
                 ring.advance();
             }

@@ -9,6 +9,7 @@
 
 #include "kernels/cuda/mla/head_start.cuh"
 #include "kernels/cuda/mla/narrow_formats.cuh"
+#include "kernels/cuda/mla/ring.cuh"
 
 namespace mla {
 
@@ -38,16 +39,6 @@ template <class Format> struct alignas(128) NarrowShared {
         q_full.init(LOAD_WARPS);
         q_empty.init(COMPUTE_WARPS);
         fence_async_proxy();
-    }
-};
-
-template <int STAGES> struct Ring {
-    int stage = 0, parity = 0;
-
-    DEVICE void advance() {
-        if (++stage < STAGES) return;
-        stage = 0;
-        parity ^= 1;
     }
 };
 
@@ -148,8 +139,7 @@ template <class Format> class Loader {
         if (lane == 0) s.q_full.arrive_expecting(count * bytes);
         __syncwarp();
         if (lane < count) {
-            const QueryRow row = query_row(p, piece.first_row + own);
-            const char *source = p.q.data + row.query * p.q.stride[0] + row.head * p.q.stride[1];
+            const char *source = query_at(p, piece.first_row + own);
             bulk_copy(s.q[own], source, bytes, s.q_full);
         }
         __syncwarp();
@@ -169,17 +159,17 @@ template <class Format> class Loader {
         for (int tile = 0; tile < tiles; tile++, ring.advance()) {
             const uint32_t present = existing >> tile * OWN_ROWS & ((1u << OWN_ROWS) - 1);
             const bool mine = lane / OWN_ROWS == tile;
-            char *target = s.stages[ring.stage].rows[row_of(token)];
-            s.empty[ring.stage].wait(ring.parity ^ 1);
+            char *target = s.stages[ring.slot].rows[row_of(token)];
+            s.empty[ring.slot].wait(ring.parity ^ 1);
             if (mine && !row.exists()) clear_row(target);
             __syncwarp();
             if (lane == 0) {
-                s.present[ring.stage][warp] = present;
-                s.full[ring.stage].arrive_expecting(__popc(present) * Format::ROW_BYTES);
+                s.present[ring.slot][warp] = present;
+                s.full[ring.slot].arrive_expecting(__popc(present) * Format::ROW_BYTES);
             }
             if (mine && row.exists())
-                bulk_copy(target, source, Format::ROW_BYTES, s.full[ring.stage], policy);
-            if (mine) own_stage = ring.stage;
+                bulk_copy(target, source, Format::ROW_BYTES, s.full[ring.slot], policy);
+            if (mine) own_stage = ring.slot;
             __syncwarp();
         }
         // The scales take as long to come as the rows, so they are awaited last.

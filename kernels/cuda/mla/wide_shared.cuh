@@ -3,8 +3,10 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_WIDE_SHARED_CUH
 #define DECODED_KERNELS_CUDA_MLA_WIDE_SHARED_CUH
 
+#include "kernels/cuda/mla/ring.cuh"
 #include "kernels/cuda/mla/wide_formats.cuh"
 #include "kernels/cuda/mla/wide_wgmma.cuh"
+#include "kernels/gpu/formats.cuh"
 #include "kernels/gpu/mla/schedule.cuh"
 
 namespace mla::wide {
@@ -27,26 +29,11 @@ struct Place {
     int g = lane / 4, t = lane % 4;
 };
 
-DEVICE const char *query_at(const Params &p, int call_row) {
-    const QueryRow row = query_row(p, call_row);
-    return p.q.data + row.query * p.q.stride[0] + row.head * p.q.stride[1];
-}
-
 // Every lane's earlier accesses come before the warp's one arrival.
 DEVICE void arrive_as_warp(Mbarrier &barrier) {
     __syncwarp();
     if (elect_one()) barrier.arrive();
 }
-
-template <int SLOTS> struct Ring {
-    int slot = 0, parity = 0;
-
-    DEVICE void advance() {
-        if (SLOTS > 1 && ++slot < SLOTS) return;
-        slot = 0;
-        parity ^= 1;
-    }
-};
 
 // Block scales span more than f16 does. So a token's scales are taken as a power of two, which
 // joins its score or its weight in fp32, times an f16 factor for each block.
@@ -63,7 +50,6 @@ struct NoScales {};
 
 // No token's power of two is smaller, so that a weight that offsets it stays finite.
 constexpr int LEAST_TOKEN_EXPONENT = -104;
-DEVICE float power_of_two(int exponent) { return __int_as_float((exponent + 127) << 23); }
 
 enum class Kind : uint8_t { WEIGHTS, RESCALE_THEN_WEIGHTS, END_OF_PIECE, END_OF_WINDOW };
 

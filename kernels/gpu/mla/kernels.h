@@ -15,7 +15,6 @@ struct AttentionKernel {
     Kernel kernel; // null: there is none for this shape
     int threads, shared_bytes;
     int block_rows, unit_shift; // see Split
-    int cluster = 1;            // members of a team; a team has a multiple of this many
 };
 
 // Its blocks wait beside the attention kernel's if that leaves them 16384 registers and 7 KiB of

@@ -48,10 +48,7 @@ int limit_pieces(const mla_decode_shape &shape, int teams) {
 
 Split choose_split(const mla_decode_shape &shape, const AttentionKernel &kernel, int processors) {
     Split split = {kernel.block_rows};
-    const int cluster_rows = kernel.block_rows * kernel.cluster;
-    const int clusters = std::min(divide_up(usual_rows(shape), cluster_rows),
-                                  std::max(processors / kernel.cluster, 1));
-    split.members = clusters * kernel.cluster;
+    split.members = std::min(divide_up(usual_rows(shape), kernel.block_rows), processors);
     split.teams = count_teams(std::clamp(processors / split.members, 1, MAX_PIECES), shape.batch);
     split.unit_shift = kernel.unit_shift;
     split.piece_limit = limit_pieces(shape, split.teams);
@@ -170,9 +167,8 @@ dcd_code launch_decode(const op_plan *plan, const op_args *op, const op_context 
     const Params p = make_params(choice, args, *context);
     const AttentionKernel &attention = choice.attention;
     const dim3 grid(p.split.members, p.split.teams);
-    TRY(launch_kernel(attention.kernel,
-                      {grid, dim3(attention.threads), static_cast<size_t>(attention.shared_bytes),
-                       static_cast<unsigned>(attention.cluster), true},
+    const size_t shared_bytes = attention.shared_bytes;
+    TRY(launch_kernel(attention.kernel, {grid, dim3(attention.threads), shared_bytes, 1, true},
                       context->stream, error, p));
     return launch_kernel(merge_kernel(), {grid, MERGE_THREADS, choice.merge_padding, 1, true},
                          context->stream, error, p);

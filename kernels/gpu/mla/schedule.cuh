@@ -85,6 +85,11 @@ DEVICE QueryRow query_row(const Params &p, int call_row) {
     return {query, call_row - query * p.shape.heads};
 }
 
+DEVICE const char *query_at(const Params &p, int call_row) {
+    const QueryRow row = query_row(p, call_row);
+    return p.q.data + row.query * p.q.stride[0] + row.head * p.q.stride[1];
+}
+
 struct Piece {
     RowList list;
     int begin, count;    // positions in the list; count > 0

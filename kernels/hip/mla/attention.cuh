@@ -82,9 +82,7 @@ template <class T> class Attention {
 #pragma unroll
         for (int r = 0; r < T::ROW_TILES; r++) {
             const int row = min(own_row(r), piece.rows - 1); // the others repeat the last
-            const QueryRow at = query_row(p, piece.first_row + row);
-            rows[r].query.load(p.q.data + at.query * p.q.stride[0] + at.head * p.q.stride[1],
-                               p.q.dtype);
+            rows[r].query.load(query_at(p, piece.first_row + row), p.q.dtype);
             rows[r].visible = piece.visible(p, row) - 4 * this_group();
         }
     }
