@@ -153,6 +153,10 @@ static void halves_merge(trial *t, mla_problem p) {
     }
 }
 
+static void keep_entries(op_tensor *tensor, int first, int count) {
+    if (tensor->layout.dtype) *tensor = slice(*tensor, 0, first, count);
+}
+
 /* `count` of a call's requests, as a call of their own. */
 static op_call some_requests(trial *t, const op_call *whole, int first, int count) {
     op_call part = *whole;
@@ -168,11 +172,12 @@ static op_call some_requests(trial *t, const op_call *whole, int first, int coun
             set_value(tensors[MLA_QO_INDPTR], i, starts[i] - starts[0]);
         if (count == 1 && end_query == begin_query + 1) tensors[MLA_QO_INDPTR] = (op_tensor){0};
     }
-    tensors[MLA_BLOCK_TABLE] = slice(tensors[MLA_BLOCK_TABLE], 0, first, count);
-    tensors[MLA_KV_LENS] = slice(tensors[MLA_KV_LENS], 0, first, count);
-    tensors[MLA_Q] = slice(tensors[MLA_Q], 0, begin_query, end_query - begin_query);
-    tensors[MLA_OUT] = slice(tensors[MLA_OUT], 0, begin_query, end_query - begin_query);
-    tensors[MLA_LSE] = slice(tensors[MLA_LSE], 0, begin_query, end_query - begin_query);
+    keep_entries(&tensors[MLA_BLOCK_TABLE], first, count);
+    keep_entries(&tensors[MLA_KV_LENS], first, count);
+    keep_entries(&tensors[MLA_KV_INDPTR], first, count + 1);
+    static const int by_query[] = {MLA_Q, MLA_TOPK_INDICES, MLA_OUT, MLA_LSE};
+    for (size_t i = 0; i < COUNT_OF(by_query); i++)
+        keep_entries(&tensors[by_query[i]], begin_query, end_query - begin_query);
     return part;
 }
 
@@ -202,6 +207,16 @@ static void batch_invariance(trial *t, mla_problem p) {
 static void ragged_batch_invariance(trial *t, mla_problem p) {
     p.queries = LIST(1, 8, 2, 1, 4, 3, 0, 0, 1, 0, 0, 1, 0, 0, 1, 0, 1);
     batch_invariance(t, p);
+}
+
+static void csr_batch_invariance(trial *t, mla_problem p) {
+    p.way = CSR;
+    ragged_batch_invariance(t, p);
+}
+
+static void topk_batch_invariance(trial *t, mla_problem p) {
+    p.way = TOPK;
+    ragged_batch_invariance(t, p);
 }
 
 /* Request r is one row, so its output is that row's values. Returns the row. */
@@ -338,6 +353,8 @@ static const struct {
     {"halves_merge_by_lse", halves_merge, ALL, 1 << KV_BF16},
     {"batch_invariant", batch_invariance, ALL, 0},
     {"batch_invariant_ragged", ragged_batch_invariance, MAIN, 0},
+    {"batch_invariant_csr", csr_batch_invariance, 1 << KV_FP8, 0},
+    {"batch_invariant_topk", topk_batch_invariance, 1 << KV_FP8_DS, 0},
     {"every_value_code", every_value_code, ALL, 0},
     {"ordinary_scales", ordinary_scales, ROW_SCALED, ROW_SCALED},
     {"every_scale", every_scale, ROW_SCALED, 0},
