@@ -16,6 +16,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+PATCHELF = Path(sys.executable).with_name("patchelf")
 MOST_MIB = 40
 PYTHON_VERSION = "3.12"
 PYTHON_PACKAGES = ["pynng", "cffi", "pycparser", "sniffio", "safetensors", "ml_dtypes"]
@@ -46,7 +47,7 @@ def add_binary(source: Path, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     run("strip", "--strip-unneeded", "-o", target, source)
     rocm = ":/opt/rocm/lib" if source.name.endswith("_hip.so") else ""
-    run("patchelf", "--set-rpath", "$ORIGIN/../lib" + rocm, target)
+    run(PATCHELF, "--set-rpath", "$ORIGIN/../lib" + rocm, target)
 
 
 def add_binaries(build: Path, bundle: Path) -> None:
@@ -69,6 +70,16 @@ def add_test_list(build: Path, bundle: Path) -> None:
     (bundle / "tests" / "programs.txt").write_text("".join(lines))
 
 
+def describe_sources() -> str:
+    """What a run's results belong to. A tree's id, unlike a commit's, survives a rebase."""
+    if not (ROOT / ".git").exists():
+        return "sources from outside git"
+    git = ["git", "-C", str(ROOT)]
+    commit, tree = (run(*git, "rev-parse", "--short=12", x).strip() for x in ("@", "@^{tree}"))
+    changed = ", with uncommitted changes" if run(*git, "status", "--porcelain") else ""
+    return f"commit {commit}, tree {tree}{changed}"
+
+
 def add_python_packages(bundle: Path) -> None:
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     pip += ["--no-deps", "--no-compile", "--only-binary=:all:", "--python-version", PYTHON_VERSION]
@@ -85,6 +96,7 @@ def main(build: Path, bundle: Path) -> None:
     shutil.copytree(ROOT / "docs", bundle / "docs")
     shutil.copy(ROOT / "pyproject.toml", bundle)
     shutil.copy(ROOT / "scripts" / "run-tests", bundle)
+    (bundle / "SOURCES").write_text(describe_sources() + "\n")
     add_test_list(build, bundle)
     add_python_packages(bundle)
 

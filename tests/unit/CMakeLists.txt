@@ -19,8 +19,11 @@ set_tests_properties(cpu_streams PROPERTIES LABELS threads)
 unit_test(gpu_host memfd)
 target_sources(test_gpu_host PRIVATE
   ${PROJECT_SOURCE_DIR}/kernels/gpu/device.c ${PROJECT_SOURCE_DIR}/kernels/gpu/memory.c)
-unit_test(gpu_device kernels)
-set_tests_properties(gpu_device PROPERTIES SKIP_RETURN_CODE 77)
+
+add_executable(test_gpu_device test_gpu_device.c)
+target_link_libraries(test_gpu_device PRIVATE kernels PkgConfig::cmocka)
+add_test(NAME gpu_device.cuda COMMAND test_gpu_device)
+set_tests_properties(gpu_device.cuda PROPERTIES SKIP_RETURN_CODE 77)
 if(DECODED_HAVE_HIP)
   add_test(NAME gpu_device.hip COMMAND test_gpu_device hip)
   set_tests_properties(gpu_device.hip PROPERTIES SKIP_RETURN_CODE 77)
