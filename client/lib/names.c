@@ -58,8 +58,13 @@ dcd_code dcd_publish(dcd_client *client, const char *const *names, const dcd_ten
     TRY(check_tensors(names, tensors, count, error));
     dcd_code code = DCD_OK;
     pthread_mutex_lock(&client->publishing);
-    for (size_t next = 0; code == DCD_OK && next < count;)
+    for (size_t next = 0, retries = 1; code == DCD_OK && next < count;) {
+        const bool follows_a_part = next > 0;
         code = publish_part(client, names, tensors, count, flags, &next, error);
+        if (code != DCD_BAD_ARGUMENT || !follows_a_part || retries-- == 0) continue;
+        code = DCD_OK; /* a new engine does not have the earlier parts */
+        next = 0;
+    }
     pthread_mutex_unlock(&client->publishing);
     return code;
 }

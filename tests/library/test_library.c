@@ -3,8 +3,10 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 static dcd_request *submit(dcd_call *const *calls, size_t call_count) {
@@ -156,6 +158,27 @@ static void handles_steps_and_doorbells_outlive_the_engine(void **state) {
     dcd_doorbell_close(doorbell);
 }
 
+static void a_publish_in_pieces_outlasts_a_restart(void **state) {
+    (void)state;
+    enum { NAMES = 70000 }; /* three messages */
+    static char texts[NAMES][8];
+    static const char *names[NAMES];
+    static dcd_tensor tensors[NAMES];
+    for (int i = 0; i < NAMES; i++) {
+        snprintf(texts[i], sizeof texts[i], "%d", i);
+        names[i] = texts[i];
+        tensors[i] = (dcd_tensor){count.value, 0, dcd_dense(DCD_F32, 1, (int64_t[]){1})};
+    }
+    const pid_t engine = engine_pid();
+    kill(engine, SIGHUP);
+    for (const time_t end = time(NULL) + PATIENCE_MS / 1000; engine_pid() == engine;) {
+        OK(dcd_publish(client, names, tensors, NAMES, DCD_PUBLISH_REPLACE, &error));
+        assert_true(time(NULL) < end);
+    }
+    names[NAMES - 1] = names[0];
+    assert_code(dcd_publish(client, names, tensors, NAMES, 0, &error), DCD_BAD_ARGUMENT, "twice");
+}
+
 static void a_daemon_that_stops_is_reported(void **state) {
     (void)state;
     dcd_doorbell *doorbell = NULL;
@@ -181,6 +204,7 @@ int main(void) {
         DAEMON_TEST(a_transfer_larger_than_a_message_goes_in_pieces),
         DAEMON_TEST(a_forked_child_gets_an_error),
         DAEMON_TEST(handles_steps_and_doorbells_outlive_the_engine),
+        DAEMON_TEST(a_publish_in_pieces_outlasts_a_restart),
         DAEMON_TEST(a_daemon_that_stops_is_reported),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
