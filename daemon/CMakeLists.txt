@@ -11,7 +11,7 @@ add_library(daemon STATIC
   server/name_requests.c server/names.c server/request_types.c server/requests.c server/resolve.c
   server/restore.c server/slabs.c server/staging.c server/stats.c server/steps.c
   server/http.c server/metrics.c server/preload.c
-  server/checks.c server/credentials.c server/restart.c
+  server/checks.c server/credentials.c server/handover.c server/restart.c
   server/reaper_watch.c server/transfer_requests.c server/transport.c)
 target_include_directories(daemon PUBLIC ${UTHASH_INCLUDE_DIR})
 target_link_libraries(daemon

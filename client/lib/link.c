@@ -172,8 +172,10 @@ static dcd_code fail_to_dial(int status, const char *url, dcd_error *error) {
         return fail(error, DCD_DENIED, "this user may not connect to %s", url);
     case NNG_EPEERAUTH:
     case NNG_ECRYPTO:
-        return fail(error, DCD_DENIED, "TLS with %s failed (%s): is its certificate trusted?", url,
-                    reason);
+        return fail(error, DCD_DENIED,
+                    "TLS with %s failed (%s): is its certificate trusted, and does it have the "
+                    "URL's host among its DNS names?",
+                    url, reason);
     case NNG_ENOMEM:
     case NNG_ENOFILES:
         return fail(error, DCD_OUT_OF_MEMORY, "cannot connect to %s: %s", url, reason);

@@ -27,14 +27,17 @@ static void move_to_back(scheduler *s, doorbell *d, bool hot) {
 
 static uint32_t clamped(uint64_t ns) { return ns < UINT32_MAX ? (uint32_t)ns : UINT32_MAX; }
 
-void doorbell_answer(doorbell *d) {
+void doorbell_answer(scheduler *s, doorbell *d) {
     doorbell_page *page = d->page;
     const job *ring = &d->ring;
     const uint64_t queued = ring->launched_ns ? ring->launched_ns - ring->arrived_ns : 0;
     atomic_store_explicit(&page->queue_ns, clamped(queued), memory_order_relaxed);
     atomic_store_explicit(&page->gpu_ns, clamped(ring->finished_ns - ring->launched_ns),
                           memory_order_relaxed);
-    if (ring->error.code != DCD_OK) count_up(&ring->lane->usage->errors[ring->error.code], 1);
+    if (ring->error.code != DCD_OK) {
+        count_up(&ring->lane->usage->errors[ring->error.code], 1);
+        count_up(&s->setup.errors[ring->error.code], 1);
+    }
     if (ring->error.code != DCD_OK && !atomic_load(&page->failed)) {
         page->call = ring->failed_call;
         snprintf(page->code, sizeof page->code, "%s", dcd_code_name(ring->error.code));
@@ -49,11 +52,11 @@ void doorbell_answer(doorbell *d) {
     d->rung_step = 0;
 }
 
-static void refuse(doorbell *d, dcd_code code, const char *message) {
+static void refuse(scheduler *s, doorbell *d, dcd_code code, const char *message) {
     d->ring.launched_ns = d->ring.finished_ns = 0;
     d->ring.failed_call = -1;
     error_format(&d->ring.error, code, "%s", message);
-    doorbell_answer(d);
+    doorbell_answer(s, d);
 }
 
 void doorbell_add(scheduler *s, lane *l, doorbell *d) {
@@ -65,15 +68,16 @@ void doorbell_add(scheduler *s, lane *l, doorbell *d) {
     d->ring = (job){.kind = JOB_RUN, .lane = l, .doorbell = d};
     DL_APPEND2(l->doorbells, d, lane_prev, lane_next);
     DL_APPEND(*list_of(s, d), d);
-    if (!atomic_load(&d->page->started)) return;
-    if (atomic_load(&d->page->step))
-        refuse(d, DCD_OUTCOME_UNKNOWN, "the engine ended while this step was running");
-    atomic_store(&d->page->started, 0);
+    const bool rung = atomic_load(&d->page->step), started = atomic_load(&d->page->started);
+    if (!rung || started) d->unheard_since_ns = 0;
+    if (rung && started)
+        refuse(s, d, DCD_OUTCOME_UNKNOWN, "the engine ended while this step was running");
+    if (started) atomic_store(&d->page->started, 0);
 }
 
 void doorbell_remove(scheduler *s, lane *l, doorbell *d) {
     if (d->rung_step) DL_DELETE(l->queue, &d->ring);
-    if (atomic_load(&d->page->step)) refuse(d, DCD_BAD_HANDLE, "the doorbell was closed");
+    if (atomic_load(&d->page->step)) refuse(s, d, DCD_BAD_HANDLE, "the doorbell was closed");
     epoll_ctl(s->epoll_fd, EPOLL_CTL_DEL, d->wake_fd, NULL);
     DL_DELETE2(l->doorbells, d, lane_prev, lane_next);
     DL_DELETE(*list_of(s, d), d);
@@ -87,8 +91,10 @@ static bool take_ring(scheduler *s, doorbell *d, uint64_t now) {
     if (!d->rung_step) return false;
     const uint64_t deadline_us = atomic_load_explicit(&page->deadline_us, memory_order_relaxed);
     d->ring.step = NULL;
-    d->ring.arrived_ns = d->active_ns = now;
-    d->ring.deadline_ns = deadline_us ? now + deadline_us * NS_PER_US : 0;
+    d->ring.arrived_ns = d->unheard_since_ns ? d->unheard_since_ns : now;
+    d->ring.deadline_ns = deadline_us ? d->ring.arrived_ns + deadline_us * NS_PER_US : 0;
+    d->unheard_since_ns = 0;
+    d->active_ns = now;
     lane_enqueue(s, &d->ring);
     count_up(&s->setup.stats->doorbell_runs, 1);
     return true;
@@ -126,19 +132,29 @@ void doorbell_woken(scheduler *s, doorbell *d, uint64_t now) {
     move_to_back(s, d, true);
 }
 
-bool doorbells_sleep(scheduler *s, bool *polled) {
+static bool has_rung(scheduler *s, doorbell *d) {
+    if (d->rung_step || !atomic_load(&d->page->step)) return false;
+    d->active_ns = now_ns();
+    move_to_back(s, d, true);
+    return true;
+}
+
+bool doorbells_sleep(scheduler *s, doorbell **polled) {
     if (atomic_load(&s->draining)) return true;
     doorbell *const lists[] = {s->hot_doorbells, s->cold_doorbells};
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
         doorbell *d;
         DL_FOREACH (lists[i], d) {
             if (!atomic_load(&d->page->asleep)) atomic_store(&d->page->asleep, 1);
-            *polled |= atomic_load(&d->page->polled) != 0;
-            if (d->rung_step || !atomic_load(&d->page->step)) continue;
-            d->active_ns = now_ns();
-            move_to_back(s, d, true);
-            return false;
+            if (atomic_load(&d->page->polled)) LL_PREPEND2(*polled, d, polled_next);
+            if (has_rung(s, d)) return false;
         }
     }
     return true;
+}
+
+bool doorbells_rang(scheduler *s, doorbell *polled) {
+    for (doorbell *d = polled; d; d = d->polled_next)
+        if (has_rung(s, d)) return true;
+    return false;
 }

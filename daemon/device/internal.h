@@ -37,8 +37,10 @@ struct lane {
     job *queue;
     flight flights[LANE_DEPTH]; /* a step's graph reports through flights[0] */
     int in_flight;
-    bool riding; /* its job is part of another lane's merged launch */
-    bool active; /* it has jobs, queued or running */
+    uint64_t oldest_since_ns; /* when the oldest flight became that */
+    double rival_work;        /* the most that has been in flight beside it since */
+    bool riding;              /* its job is part of another lane's merged launch */
+    bool active;              /* it has jobs, queued or running */
     struct lane *prev, *next;
     struct lane *running_prev, *running_next;
 
@@ -78,6 +80,7 @@ struct scheduler {
     lane *running; /* those with a launch in flight, by running_prev and running_next */
     int running_count;
     double work_in_flight;
+    double slowest_rate; /* bytes of work a nanosecond; any slower is a stall */
     double virtual_now;
     uint64_t charged_ns; /* GPU time up to here has been charged to some lane */
 
@@ -101,6 +104,8 @@ flight *oldest_flight(lane *l);
 /* Each says whether anything happened. */
 bool lanes_dispatch(scheduler *s, uint64_t now);
 bool lanes_poll(scheduler *s, uint64_t now);
+/* When the first launch must have ended, if the device works; `now` if none is in flight. */
+uint64_t lanes_due_ns(scheduler *s, uint64_t now);
 
 /* ---- launch.c: one job on the device ---- */
 
@@ -155,10 +160,11 @@ bool doorbells_poll(scheduler *s, uint64_t now);
 /* Finds the step of a ring whose turn has come. */
 dcd_code doorbell_resolve(job *ring);
 void doorbell_start(const job *ring);
-void doorbell_answer(doorbell *d);
+void doorbell_answer(scheduler *s, doorbell *d);
 void doorbell_woken(scheduler *s, doorbell *d, uint64_t now);
-/* Tells every client that it must wake us. False if one has rung meanwhile. `*polled` says whether
- * some doorbell is rung by a GPU stream, which cannot wake anyone. */
-bool doorbells_sleep(scheduler *s, bool *polled);
+/* Tells every client that it must wake us. False if one has rung meanwhile. `*polled` gets the
+ * list of those that a GPU stream rings, which cannot wake anyone. */
+bool doorbells_sleep(scheduler *s, doorbell **polled);
+bool doorbells_rang(scheduler *s, doorbell *polled);
 
 #endif

@@ -137,6 +137,13 @@ static void charge_until(scheduler *s, uint64_t now) {
     s->charged_ns = now;
 }
 
+/* For a lane that has a new oldest flight. */
+static void append_running(scheduler *s, lane *l, uint64_t now) {
+    l->oldest_since_ns = now;
+    l->rival_work = 0;
+    DL_APPEND2(s->running, l, running_prev, running_next);
+}
+
 static void launch(scheduler *s, lane *l) {
     flight *f = free_flight(l);
     job *j = l->queue;
@@ -153,7 +160,7 @@ static void launch(scheduler *s, lane *l) {
     s->work_in_flight += f->work;
     DL_APPEND(f->jobs, j);
     if (l->in_flight++ == 0) {
-        DL_APPEND2(s->running, l, running_prev, running_next);
+        append_running(s, l, now);
         s->running_count++;
     }
 
@@ -211,7 +218,7 @@ static void land(scheduler *s, lane *l, flight *f, uint64_t now) {
     s->work_in_flight -= f->work;
     DL_DELETE2(s->running, l, running_prev, running_next);
     if (--l->in_flight > 0)
-        DL_APPEND2(s->running, l, running_prev, running_next);
+        append_running(s, l, now);
     else if (--s->running_count == 0)
         s->work_in_flight = 0;
 
@@ -236,4 +243,19 @@ bool lanes_poll(scheduler *s, uint64_t now) {
         return true;
     }
     return false;
+}
+
+/* Others' progress says nothing of a launch, so each has its own time. Every call of it may have to
+ * wait for what runs beside it. */
+uint64_t lanes_due_ns(scheduler *s, uint64_t now) {
+    double due = s->running ? INFINITY : (double)now;
+    lane *l;
+    DL_FOREACH2 (s->running, l, running_next) {
+        const flight *f = oldest_flight(l);
+        const program *p = program_of(f->jobs);
+        l->rival_work = fmax(l->rival_work, s->work_in_flight - f->work);
+        const double work = f->work + l->rival_work * (p && p->count > 1 ? p->count : 1);
+        due = fmin(due, (double)l->oldest_since_ns + work / s->slowest_rate);
+    }
+    return (uint64_t)fmin(due, 0x1p63);
 }

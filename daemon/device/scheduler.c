@@ -13,12 +13,14 @@
 
 enum {
     POLLED_SLEEP_US = 2000,
+    IDLE_POLLED_SLEEP_US = 20000, /* after IDLE_US: waking every 2 ms can take 2% of a core */
+    IDLE_US = 1000000,
     SHORTEST_NAP_US = 20,
     LONGEST_NAP_US = 1000,
     WAKE_EVENTS = 64,
 };
 
-/* Bytes of work a nanosecond, far below what any kernel manages. Slower than this is a stall. */
+/* Bytes of work a nanosecond, far below what any kernel manages. */
 #define SLOWEST_GPU_RATE 20.0
 #define SLOWEST_CPU_RATE 0.001
 
@@ -57,7 +59,7 @@ job *scheduler_collect(scheduler *s) { return mailbox_take(&s->outbox); }
 void job_finish(scheduler *s, job *j) {
     if (j->kind == JOB_RUN) count_job(s, j);
     if (j->kind == JOB_RUN && j->doorbell) {
-        doorbell_answer(j->doorbell);
+        doorbell_answer(s, j->doorbell);
         return;
     }
     mailbox_put(&s->outbox, j);
@@ -67,8 +69,7 @@ void job_finish(scheduler *s, job *j) {
 static bool on_cpu(const scheduler *s) { return strcmp(s->api->name, "cpu") == 0; }
 
 static void promise_progress(scheduler *s, uint64_t now) {
-    const double allowed = s->work_in_flight / (on_cpu(s) ? SLOWEST_CPU_RATE : SLOWEST_GPU_RATE);
-    atomic_store_explicit(&s->progress_due_ns, now + (uint64_t)allowed, memory_order_relaxed);
+    atomic_store_explicit(&s->progress_due_ns, lanes_due_ns(s, now), memory_order_relaxed);
 }
 
 uint64_t scheduler_overdue_ns(const scheduler *s, uint64_t now) {
@@ -76,24 +77,40 @@ uint64_t scheduler_overdue_ns(const scheduler *s, uint64_t now) {
     return due && now > due ? now - due : 0;
 }
 
-/* Until someone wakes us or `timeout_us` passes; without a limit if that is 0. */
+/* False if `timeout_us` passed first; there is no limit if that is 0. */
+static bool await_wake(scheduler *s, uint64_t timeout_us) {
+    const struct timespec timeout = {.tv_nsec = (long)(timeout_us * NS_PER_US)};
+    struct pollfd wait = {s->epoll_fd, POLLIN, 0};
+    if (ppoll(&wait, 1, timeout_us ? &timeout : NULL, NULL) <= 0) return false;
+    struct epoll_event events[WAKE_EVENTS];
+    const int count = epoll_wait(s->epoll_fd, events, WAKE_EVENTS, 0);
+    for (int i = 0; i < count; i++) {
+        eventfd_t ignored;
+        if (events[i].data.ptr)
+            doorbell_woken(s, events[i].data.ptr, now_ns());
+        else
+            eventfd_read(s->wake_fd, &ignored);
+    }
+    return true;
+}
+
+static void await_wake_or_ring(scheduler *s, doorbell *polled) {
+    for (uint64_t slept_us = 0;;) {
+        const uint64_t nap_us = slept_us < IDLE_US ? POLLED_SLEEP_US : IDLE_POLLED_SLEEP_US;
+        if (await_wake(s, nap_us) || doorbells_rang(s, polled)) return;
+        slept_us += nap_us;
+    }
+}
+
+/* Until there is something to do or `timeout_us` passes; without a limit if that is 0. */
 static void sleep_for(scheduler *s, uint64_t timeout_us) {
-    bool polled = false;
+    doorbell *polled = NULL;
     atomic_store(&s->asleep, true);
     if (!atomic_load(&s->inbox.filled) && doorbells_sleep(s, &polled)) {
-        if (polled && !timeout_us) timeout_us = POLLED_SLEEP_US;
-        const struct timespec timeout = {.tv_nsec = (long)(timeout_us * NS_PER_US)};
-        struct pollfd wait = {s->epoll_fd, POLLIN, 0};
-        struct epoll_event events[WAKE_EVENTS];
-        const bool woken = ppoll(&wait, 1, timeout_us ? &timeout : NULL, NULL) > 0;
-        const int count = woken ? epoll_wait(s->epoll_fd, events, WAKE_EVENTS, 0) : 0;
-        for (int i = 0; i < count; i++) {
-            eventfd_t ignored;
-            if (events[i].data.ptr)
-                doorbell_woken(s, events[i].data.ptr, now_ns());
-            else
-                eventfd_read(s->wake_fd, &ignored);
-        }
+        if (polled && !timeout_us)
+            await_wake_or_ring(s, polled);
+        else
+            await_wake(s, timeout_us);
     }
     atomic_store(&s->asleep, false);
 }
@@ -178,6 +195,7 @@ dcd_code scheduler_start(const scheduler_setup *setup, scheduler **started, dcd_
     if (!s) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for the scheduler");
     s->setup = *setup;
     s->api = setup->api;
+    s->slowest_rate = on_cpu(s) ? SLOWEST_CPU_RATE : SLOWEST_GPU_RATE;
     pthread_mutex_init(&s->inbox.lock, NULL);
     pthread_mutex_init(&s->outbox.lock, NULL);
     const dcd_code code = scheduler_open(s, error);

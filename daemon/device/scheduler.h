@@ -66,15 +66,16 @@ typedef struct job {
     struct job *prev, *next;
 } job;
 
-/* The loop thread owns the memory and fills the first two fields. */
+/* The loop thread owns the memory and fills the first three fields. */
 typedef struct doorbell {
     doorbell_page *page;
     int wake_fd;
+    uint64_t unheard_since_ns; /* a ring that is already there counts as made then; may be 0 */
     job ring;
     uint32_t rung_step; /* 0 unless `ring` is queued or running */
     uint64_t active_ns;
     bool hot;
-    struct doorbell *prev, *next, *lane_prev, *lane_next;
+    struct doorbell *prev, *next, *lane_prev, *lane_next, *polled_next;
 } doorbell;
 
 typedef struct scheduler_setup {
@@ -82,7 +83,8 @@ typedef struct scheduler_setup {
     const backend *api;
     const device_info *device;
     device_stats *stats;
-    int lanes; /* how many slots there are */
+    counter *errors; /* by code; doorbells' failures are added */
+    int lanes;       /* how many slots there are */
     /* Called on the device thread when there are jobs to collect. */
     void (*notify)(void *context);
     void *context;

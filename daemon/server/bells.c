@@ -31,15 +31,18 @@ static void discard(bell *b) {
     free(b);
 }
 
-static dcd_code start_listening(client *c, bell *b, int page_fd, dcd_error *error) {
+static dcd_code add_bell(client *c, bell *b, int page_fd, dcd_error *error) {
     char *page;
     TRY(sealed_memfd_map(page_fd, DOORBELL_BYTES, &page, error));
     b->doorbell.page = (doorbell_page *)page;
     DL_APPEND(c->bells, b);
     c->bell_count++;
+    return DCD_OK;
+}
+
+static void start_listening(client *c, bell *b) {
     b->add_job = (job){.kind = JOB_ADD_DOORBELL, .lane = c->lane, .doorbell = &b->doorbell};
     scheduler_submit(c->engine->scheduler, &b->add_job);
-    return DCD_OK;
 }
 
 /* A socket that is closed with bytes unread gives its peer a reset, not an end of file. */
@@ -65,7 +68,7 @@ static dcd_code open_bell(client *c, bell *b, dcd_error *error) {
     b->doorbell.wake_fd = ends[0];
     b->unclaimed[1] = ends[1];
     TRY(engine_admit_fd(c->engine, ends[1], error));
-    return start_listening(c, b, b->unclaimed[0], error);
+    return add_bell(c, b, b->unclaimed[0], error);
 }
 
 dcd_code handle_doorbell(request *r, dcd_error *error) {
@@ -82,6 +85,7 @@ dcd_code handle_doorbell(request *r, dcd_error *error) {
         discard(b);
         return code;
     }
+    start_listening(c, b);
     wire_writer record;
     record_begin(&record, "doorbell");
     wire_put_uint(&record, "client", c->id);
@@ -139,7 +143,13 @@ dcd_code bell_restore(engine *e, uint64_t id, const wire_value *record, int fds[
     if (!b) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a doorbell");
     b->doorbell.wake_fd = fds[1];
     fds[1] = -1;
-    const dcd_code code = start_listening(c, b, fds[0], error);
+    b->doorbell.unheard_since_ns = c->unheard_since_ns;
+    const dcd_code code = add_bell(c, b, fds[0], error);
     if (code != DCD_OK) discard(b);
     return code;
+}
+
+void bells_end_restore(engine *e) {
+    for (client *c = e->clients; c; c = c->hh.next)
+        for (bell *b = c->bells; b; b = b->next) start_listening(c, b);
 }

@@ -14,5 +14,7 @@ void bells_forget_client(client *c);
 /* Takes the descriptors that it keeps and leaves -1 there. */
 dcd_code bell_restore(engine *e, uint64_t id, const wire_value *record, int fds[MAX_PASSED_FDS],
                       dcd_error *error);
+/* Only now are the restored ones listened to, since a waiting ring may name any step. */
+void bells_end_restore(engine *e);
 
 #endif

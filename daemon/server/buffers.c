@@ -192,10 +192,9 @@ void pins_release(pin_list *pins) {
     *pins = (pin_list){0};
 }
 
-void buffers_forget_client(client *c) {
+void buffers_disown_all(client *c) {
     buffer *b, *next;
     DL_FOREACH_SAFE (c->buffers, b, next) buffer_disown(b);
-    slabs_forget_client(c);
 }
 
 dcd_code buffer_restore(engine *e, uint64_t id, const wire_value *record, dcd_error *error) {

@@ -54,8 +54,7 @@ dcd_code pins_add(pin_list *pins, buffer *b, dcd_error *error);
 dcd_code pins_adopt(pin_list *pins, buffer *reserved, dcd_error *error);
 void pins_release(pin_list *pins);
 
-/* Frees all of a closing client's buffers, and leaves to the engine the slabs that outlive it. */
-void buffers_forget_client(client *c);
+void buffers_disown_all(client *c);
 
 /* From the keeper's records, pinned until `buffers_end_restore` releases what nothing holds. */
 dcd_code buffer_restore(engine *e, uint64_t id, const wire_value *record, dcd_error *error);

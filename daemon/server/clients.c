@@ -2,6 +2,7 @@
 
 #include "daemon/log.h"
 #include "daemon/server/bells.h"
+#include "daemon/server/handover.h"
 #include "daemon/server/metrics.h"
 #include "daemon/server/names.h"
 #include "daemon/server/requests.h"
@@ -83,7 +84,7 @@ static dcd_code client_add(const client *identity, client **added, dcd_error *er
     return DCD_OK;
 }
 
-static void record_client(const client *c) {
+static void record_client(const client *c, bool with_handover) {
     wire_writer record;
     record_begin(&record, "client");
     wire_put_uint(&record, "slot", (uint64_t)c->slot);
@@ -92,7 +93,13 @@ static void record_client(const client *c) {
     wire_put_text(&record, "priority", priority_names[c->priority]);
     wire_put_uint(&record, "uid", c->who.uid);
     wire_put_uint(&record, "pid", (uint64_t)c->who.pid);
+    if (with_handover) handover_put(c, &record);
     journal_put(&c->engine->journal, c->id, &record, c->process_fd, -1);
+}
+
+void clients_hand_over(engine *e) {
+    for (const client *c = e->clients; c; c = c->hh.next)
+        if (!c->closing) record_client(c, true);
 }
 
 /* The fields that a hello and a record share. */
@@ -137,7 +144,7 @@ static dcd_code client_create(engine *e, peer who, const wire_value *message, cl
         return fail(error, DCD_EXPIRED, "the process that made this connection has exited");
     const dcd_code code = client_add(&identity, created, error);
     if (code == DCD_OK)
-        record_client(*created);
+        record_client(*created, false);
     else
         close_fd(&identity.process_fd);
     return code;
@@ -199,6 +206,9 @@ void client_close(client *c, const char *reason) {
     dcd_error error;
     error_format(&error, DCD_EXPIRED, "the client was closed: %s", reason ? reason : "it said bye");
     requests_fail_waiting(c, &error);
+    /* Work in flight has pinned what it uses, but a barrier counts on having the client to itself.
+     */
+    if (!c->at_barrier) buffers_disown_all(c);
     c->close_job = (job){.kind = JOB_CLOSE_LANE, .lane = c->lane, .done = on_lane_closed};
     scheduler_submit(e->scheduler, &c->close_job);
 }
@@ -214,7 +224,8 @@ static void let_go_of_everything(client *c) {
     bells_forget_client(c);
     steps_forget_client(c);
     names_drop_staged(c);
-    buffers_forget_client(c);
+    buffers_disown_all(c);
+    slabs_forget_client(c);
     for (int i = 0; i < MAX_DEPOSITS; i++)
         if (c->deposits[i].ticket) close_fd(&c->deposits[i].memory.fd);
 }
@@ -288,5 +299,6 @@ dcd_code client_restore(engine *e, uint64_t id, const wire_value *record, int *p
     client *c;
     TRY(client_add(&identity, &c, error));
     *process_fd = -1;
+    if (handover_take(c, record)) record_client(c, false);
     return DCD_OK;
 }

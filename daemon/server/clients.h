@@ -12,6 +12,7 @@ enum { MAX_DEPOSITS = 16 };
 /* A request's place in the window, by its number modulo the queue depth. */
 typedef struct window_entry {
     uint64_t seq;
+    uint64_t arrived_ns;     /* its first copy, perhaps at the last engine */
     struct request *request; /* until it is answered */
     char *reply;             /* afterwards, while it is cached */
     size_t reply_size;
@@ -40,6 +41,7 @@ struct client {
     uint64_t seen_ns; /* when it last had a connection */
     int process_fd;   /* a pidfd, or -1 */
     uv_poll_t process_watch;
+    uint64_t unheard_since_ns; /* if it was restored: when its doorbells were last listened to */
 
     window_entry *window;
     uint64_t next_seq;        /* to start */
@@ -68,6 +70,10 @@ struct client {
 
 extern const char *const priority_names[];
 
+static inline window_entry *entry_of(const client *c, uint64_t seq) {
+    return &c->window[seq % c->engine->settings.queue_depth];
+}
+
 /* The loader of --load works for the daemon, so a client's limits on memory do not hold for it. */
 static inline bool client_is_loader(const client *c) {
     return c->engine->loader && c->who.pid == c->engine->loader;
@@ -88,6 +94,8 @@ void client_settle(client *c);
 /* Leases and gaps. */
 void clients_tick(engine *e, uint64_t now);
 
+/* The last thing that an engine does for its successor. */
+void clients_hand_over(engine *e);
 /* The client that a record's `client` field names; bad_handle if it is gone. */
 dcd_code client_of_record(engine *e, const wire_value *record, client **found, dcd_error *error);
 /* Takes `*process_fd` and leaves -1 there. */

@@ -98,12 +98,13 @@ static bool is_quiet(const engine *e) {
 
 /* Everything stays, for the next engine. */
 static void exit_for_successor(engine *e) {
+    clients_hand_over(e);
     e->journal.ledger->drains++;
     _exit(EXIT_RESTART);
 }
 
 static void continue_drain(engine *e, uint64_t now) {
-    if (now > e->drain_ends_ns) {
+    if (now > e->drain_began_ns + e->settings.drain_ms * NS_PER_MS) {
         log_line("work is still in flight after --drain-ms; leaving it");
         if (e->restarting) exit_for_successor(e);
         _exit(e->failed ? EXIT_FAILURE : EXIT_SUCCESS);
@@ -167,7 +168,7 @@ void engine_drain(engine *e, bool restart) {
     log_line(restart ? "draining, to restart the engine" : "draining, to stop");
     e->phase = DRAINING;
     e->restarting = restart;
-    e->drain_ends_ns = now_ns() + e->settings.drain_ms * NS_PER_MS;
+    e->drain_began_ns = now_ns();
     preload_cancel(e);
     scheduler_drain(e->scheduler);
     uv_timer_start(&e->tick, on_tick, DRAIN_TICK_MS, DRAIN_TICK_MS);
@@ -206,9 +207,14 @@ static dcd_code open_device(engine *e, dcd_error *error) {
     config_fit_device(&e->settings, e->device.memory_bytes, engine_on_cpu(e));
     e->mps = find_mps(e);
     TRY(staging_open(e, error));
-    const scheduler_setup setup = {
-        &e->settings, e->api, &e->device, &e->device_stats, (int)e->settings.max_clients,
-        notify_loop,  e};
+    const scheduler_setup setup = {.settings = &e->settings,
+                                   .api = e->api,
+                                   .device = &e->device,
+                                   .stats = &e->device_stats,
+                                   .errors = e->errors,
+                                   .lanes = (int)e->settings.max_clients,
+                                   .notify = notify_loop,
+                                   .context = e};
     return scheduler_start(&setup, &e->scheduler, error);
 }
 

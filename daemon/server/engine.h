@@ -31,6 +31,7 @@ typedef enum pool {
 typedef struct staging {
     slab_mapping host, device;
     extents space;
+    extents reserve; /* after `space`, for small requests alone */
     client *waiting; /* for room, oldest first */
 } staging;
 
@@ -71,13 +72,14 @@ typedef struct engine {
     uint64_t pool_bytes[POOL_COUNT];
     uint64_t published_bytes;
     uint64_t slabs_releasing;
+    client *releaser; /* whose request is letting go of memory at this moment, if any */
     uint64_t active_requests;
-    counter errors[CODE_COUNT]; /* replies over nng, by code */
+    counter errors[CODE_COUNT]; /* replies and failed rings, by code */
     device_stats device_stats;
 
     engine_phase phase;
     bool ready, restarting, failed;
-    uint64_t started_ns, hot_until_ns, drain_ends_ns, quiet_since_ns, late_ticks;
+    uint64_t started_ns, hot_until_ns, drain_began_ns, quiet_since_ns, late_ticks;
     bool may_spin;
     reaper_watch reaper;
     uv_async_t jobs_done;

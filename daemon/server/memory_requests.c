@@ -85,9 +85,5 @@ dcd_code handle_free(request *r, dcd_error *error) {
                     "imported buffer %" PRIu64 " is used by a prepared step; release that first",
                     handle);
     buffer_disown(b);
-    /* The client may reuse an import's memory, or count on the room, as soon as it has the reply.
-     */
-    r->deferred = c->slabs_releasing > 0;
-    if (r->deferred) c->freeing = r;
     return DCD_OK;
 }

@@ -5,9 +5,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-static window_entry *entry_of(const client *c, uint64_t seq) {
-    return &c->window[seq % c->engine->settings.queue_depth];
-}
+/* Of one client. More would not keep the GPU any busier, but would hold staging that others need,
+ * and would all have to finish before a restart. */
+enum { MAX_STARTED_REQUESTS = 8 };
 
 static request *request_numbered(const client *c, uint64_t seq) {
     const window_entry *entry = entry_of(c, seq);
@@ -24,7 +24,7 @@ static void uncache(client *c, window_entry *entry) {
 static window_entry *claim_entry(client *c, uint64_t seq) {
     window_entry *entry = entry_of(c, seq);
     uncache(c, entry);
-    *entry = (window_entry){.seq = seq};
+    if (entry->seq != seq) *entry = (window_entry){.seq = seq};
     return entry;
 }
 
@@ -77,6 +77,23 @@ static void set_next_seq(client *c, uint64_t seq) {
     c->next_seq = c->engine->journal.ledger->clients[c->slot].next_seq = seq;
 }
 
+/* Slabs that the handler releases count as the client's, whoever owns them. */
+static dcd_code call_handler(request *r, request_handler *handler, dcd_error *error) {
+    engine *e = r->client->engine;
+    e->releaser = r->type->order == FREEING ? r->client : NULL;
+    const dcd_code code = handler(r, error);
+    e->releaser = NULL;
+    return code;
+}
+
+/* If so, client_settle finishes it. */
+static bool waits_for_memory(request *r, dcd_code code) {
+    client *c = r->client;
+    if (code != DCD_OK || r->type->order != FREEING || c->slabs_releasing == 0) return false;
+    c->freeing = r;
+    return true;
+}
+
 static dcd_code run_handler(request *r, dcd_error *error) {
     wire_bytes name = {"", 0};
     if (!r->message.zone)
@@ -85,10 +102,10 @@ static dcd_code run_handler(request *r, dcd_error *error) {
     if (!r->type)
         return fail(error, DCD_BAD_MESSAGE, "unknown request type '%.*s'", WIRE_QUOTE(name));
     TRY(wire_only(r->fields, r->type->fields, error));
-    return r->type->start(r, error);
+    return call_handler(r, r->type->start, error);
 }
 
-static bool is_barrier(const request *r) { return r->type && !r->type->pipelined; }
+static bool is_barrier(const request *r) { return r->type && r->type->order != PIPELINED; }
 
 /* False if it has to wait for staging. */
 static bool start(request *r) {
@@ -105,7 +122,7 @@ static bool start(request *r) {
         c->waiting++;
         return false;
     }
-    if (!r->deferred) {
+    if (!r->deferred && !waits_for_memory(r, code)) {
         answer(r, code, &error);
         return true;
     }
@@ -115,12 +132,19 @@ static bool start(request *r) {
     return true;
 }
 
+/* A restart leaves waiting requests to the next engine. A stop serves those that came before it. */
+static bool may_start(const request *r) {
+    const engine *e = r->client->engine;
+    if (r->client->active >= (is_barrier(r) ? 1 : MAX_STARTED_REQUESTS)) return false;
+    return e->phase == SERVING || (!e->restarting && r->arrived_ns < e->drain_began_ns);
+}
+
 void requests_pump(client *c) {
     if (c->pumping) return;
     c->pumping = true;
-    while (c->engine->phase == SERVING && !c->closing && !c->at_barrier) {
+    while (!c->closing && !c->at_barrier) {
         request *r = request_numbered(c, c->next_seq);
-        if (!r || (is_barrier(r) && c->active > 0) || !start(r)) break;
+        if (!r || !may_start(r) || !start(r)) break;
         c->gap_since_ns = 0;
     }
     c->pumping = false;
@@ -144,7 +168,8 @@ dcd_code request_outcome(request *r, dcd_error *error) {
 
 static void resume(request *r) {
     dcd_error error;
-    request_finish(r, r->then(r, &error), &error);
+    const dcd_code code = call_handler(r, r->then, &error);
+    if (!waits_for_memory(r, code)) request_finish(r, code, &error);
 }
 
 static void on_job_done(job *j) { resume((request *)((char *)j - offsetof(request, job))); }
@@ -281,13 +306,18 @@ static dcd_code admit(engine *e, exchange *x, nng_msg **bytes, wire_message *mes
         c->pipe = exchange_pipe(x);
     c->seen_ns = now;
     if (seq < c->next_seq || request_numbered(c, seq)) return repeat(c, seq, x, error);
-    TRY(check_room(c, seq, nng_msg_len(*bytes), error));
+    if (check_room(c, seq, nng_msg_len(*bytes), error) != DCD_OK) {
+        count_up(&c->usage.errors[DCD_BUSY], 1);
+        return DCD_BUSY;
+    }
 
     request *r = malloc(sizeof *r);
     if (!r) return fail(error, DCD_BUSY, "no host memory for a request");
+    window_entry *entry = claim_entry(c, seq);
+    if (!entry->arrived_ns) entry->arrived_ns = now;
     *r = (request){.client = c,
                    .seq = seq,
-                   .arrived_ns = now,
+                   .arrived_ns = entry->arrived_ns,
                    .exchange = x,
                    .bytes = *bytes,
                    .message = *message,
@@ -296,11 +326,11 @@ static dcd_code admit(engine *e, exchange *x, nng_msg **bytes, wire_message *mes
     wire_begin(&r->reply);
     c->queued_bytes += nng_msg_len(*bytes);
     c->waiting++;
-    claim_entry(c, seq)->request = r;
+    entry->request = r;
     *bytes = NULL;
     requests_pump(c);
     /* Parsed, a message can be many times its size, so one that waits is parsed again later. */
-    if (seq >= c->next_seq) wire_release(&entry_of(c, seq)->request->message);
+    if (seq >= c->next_seq) wire_release(&entry->request->message);
     return DCD_OK;
 }
 

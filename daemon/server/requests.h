@@ -71,10 +71,18 @@ static inline uint64_t inline_bytes_limit(const engine *e) {
 
 /* ---- request_types.c ---- */
 
+typedef enum request_order {
+    PIPELINED,
+    BARRIER,
+    /* A barrier that is answered once the memory that it let go of is back. The client may then
+     * count on the room, or reuse what it had imported. */
+    FREEING
+} request_order;
+
 typedef struct request_type {
     const char *name;
     const char *fields;
-    bool pipelined;
+    request_order order;
     request_handler *start;
 } request_type;
 

@@ -81,6 +81,7 @@ dcd_code engine_restore(engine *e, record_list *records, dcd_error *error) {
     free(records->frames);
     *records = (record_list){0};
     buffers_end_restore(e);
+    bells_end_restore(e);
     log_line("took over %u clients, %u buffers and %u names", HASH_COUNT(e->clients),
              HASH_COUNT(e->buffers), HASH_COUNT(e->names));
     return DCD_OK;

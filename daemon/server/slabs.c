@@ -203,7 +203,7 @@ static void unmap(uv_work_t *work) {
 static void on_unmapped(uv_work_t *work, int status) {
     (void)status;
     slab *s = work->data;
-    client *owner = s->owner;
+    client *owner = s->owner, *releaser = s->releaser;
     s->engine->pool_bytes[s->pool] -= s->charged;
     s->engine->slabs_releasing--;
     if (owner) {
@@ -214,6 +214,9 @@ static void on_unmapped(uv_work_t *work, int status) {
     extents_destroy(&s->space);
     free(s);
     if (owner) client_settle(owner);
+    if (!releaser) return;
+    releaser->slabs_releasing--;
+    client_settle(releaser);
 }
 
 void slab_release(slab *s) {
@@ -224,6 +227,8 @@ void slab_release(slab *s) {
         DL_DELETE(s->owner->slabs[s->pool], s);
         s->owner->slabs_releasing++;
     }
+    s->releaser = e->releaser == s->owner ? NULL : e->releaser;
+    if (s->releaser) s->releaser->slabs_releasing++;
     e->slabs_releasing++;
     s->release.data = s;
     uv_queue_work(&e->loop, &s->release, unmap, on_unmapped);

@@ -22,6 +22,7 @@ typedef struct slab {
     uint64_t buffers;
     uint64_t zero_from; /* no buffer has ever reached beyond this offset */
     uv_work_t release;
+    client *releaser; /* another client than its owner that waits for that */
     UT_hash_handle hh;
     struct slab *prev, *next; /* in its owner's pool */
 } slab;
@@ -36,8 +37,9 @@ dcd_code slab_for_import(client *c, const uint8_t *ipc_handle, const slab_mappin
                          slab **made, dcd_error *error);
 /* Tells the keeper of a mapped slab, once. */
 void slab_record(slab *s);
-/* The memory is given back on a worker; client_settle is called for the owner after that. */
+/* The memory is given back on a worker; client_settle is called for those who wait after that. */
 void slab_release(slab *s);
+/* Leaves to the engine the slabs that outlive a client. */
 void slabs_forget_client(client *c);
 
 /* These two block, so they run on a worker. A NULL `source` fills with zeros. */

@@ -1,5 +1,6 @@
 /* Room for the bytes that travel in messages. It is made at the start, so a call allocates nothing
- * on the device, and shared by all clients, who wait their turn when it is full. */
+ * on the device, and shared by all clients, who wait their turn when it is full. Small requests
+ * have a reserve, so that large transfers do not hold them up. */
 #ifndef DECODED_DAEMON_SERVER_STAGING_H
 #define DECODED_DAEMON_SERVER_STAGING_H
 

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import Client, Daemon
+from harness import BUILD, Client, Daemon, replaceable_daemon
 
 LEAKS = Path(__file__).with_name("nng_leaks.txt")
 os.environ.setdefault("LSAN_OPTIONS", f"suppressions='{LEAKS}':print_suppressions=0")
@@ -34,3 +34,13 @@ def daemon(start_daemon):
 def client(daemon):
     with Client(daemon.url) as connected:
         yield connected
+
+
+@pytest.fixture
+def start_faulty(start_daemon, tmp_path):
+    """Starts daemons on faulty_backend.c, whose faults are files in tmp_path."""
+    path = replaceable_daemon(tmp_path)
+    (path.parent / "libdecoded_cuda.so").symlink_to(BUILD / "lib/libfaulty_backend.so")
+    flags = ["--backend", "cuda", "--metrics", "127.0.0.1:0"]
+    env = {"FAULT_FOLDER": str(tmp_path)}
+    return lambda *more: start_daemon(*flags, *more, executable=path, env=env)

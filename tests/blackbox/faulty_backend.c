@@ -1,6 +1,6 @@
 /* The CPU back end with a GPU's ways of failing. While the file $FAULT_FOLDER/hang exists a launch
  * blocks in the driver, and while $FAULT_FOLDER/lost does, work never finishes and the device
- * reports a sticky error. */
+ * reports a sticky error. The file `endless` is used up by the next launch, which never ends. */
 #include "kernels/cpu/cpu.h"
 
 #include <limits.h>
@@ -10,16 +10,19 @@
 
 const backend *decoded_backend(void);
 
-static bool is_set(const char *fault) {
-    char path[PATH_MAX];
+static const char *file_of(const char *fault) {
+    static _Thread_local char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", getenv("FAULT_FOLDER"), fault);
-    return access(path, F_OK) == 0;
+    return path;
 }
+
+static bool is_set(const char *fault) { return access(file_of(fault), F_OK) == 0; }
 
 static dcd_code signal_or_fail(backend_stream *stream, uint32_t *flag, uint32_t value,
                                dcd_error *error) {
     while (is_set("hang")) usleep(1000);
-    return is_set("lost") ? DCD_OK : cpu_backend.signal(stream, flag, value, error);
+    if (is_set("lost") || unlink(file_of("endless")) == 0) return DCD_OK;
+    return cpu_backend.signal(stream, flag, value, error);
 }
 
 static dcd_code health(backend_stream *stream, dcd_error *error) {

@@ -1,17 +1,9 @@
 """A device that hangs or fails, played by faulty_backend.c."""
 
+import numpy as np
 import pytest
-from harness import BUILD, Client, eventually, replaceable_daemon
-from workloads import Counter
-
-
-@pytest.fixture
-def start_faulty(start_daemon, tmp_path):
-    path = replaceable_daemon(tmp_path)
-    (path.parent / "libdecoded_cuda.so").symlink_to(BUILD / "lib/libfaulty_backend.so")
-    flags = ["--backend", "cuda", "--metrics", "127.0.0.1:0"]
-    env = {"FAULT_FOLDER": str(tmp_path)}
-    return lambda *more: start_daemon(*flags, *more, executable=path, env=env)
+from harness import Client, eventually, inline
+from workloads import MIB, Counter, holdings
 
 
 @pytest.mark.parametrize(
@@ -64,3 +56,53 @@ def test_a_stop_does_not_wait_for_ever_on_a_stuck_device(start_faulty, tmp_path)
         eventually(lambda: daemon.stats()["plans"]["misses"] > 0)
         daemon.stop()
     assert "after --drain-ms" in daemon.log()
+
+
+def test_an_endless_kernel_is_noticed_while_others_are_served(start_faulty, tmp_path):
+    daemon = start_faulty("--stall-ms", 1000)
+    with Client(daemon.url) as stuck, Client(daemon.url) as other:
+        spoilt, counter = Counter(stuck), Counter(other)
+        (tmp_path / "endless").touch()
+        stuck.submit("calls", calls=spoilt.calls)
+        eventually(lambda: not (tmp_path / "endless").exists())
+
+        def is_noticed():
+            other.submit("calls", calls=counter.calls)
+            return "the device has made no progress" in daemon.log()
+
+        eventually(is_noticed)
+        daemon.wait_for_epoch(2)
+
+
+def test_queued_transfers_leave_room_for_a_small_call(start_faulty, tmp_path):
+    daemon = start_faulty("--max-message", "2M")
+    readers = [Client(daemon.url) for _ in range(6)]
+    buffers = [reader.ask("alloc", size=MIB)["buffer"] for reader in readers]
+    (tmp_path / "hang").touch()
+    for reader, buffer in 2 * list(zip(readers, buffers, strict=True)):
+        reader.submit("read", buffer=buffer, size=MIB)
+    eventually(lambda: sum(client["queued"] for client in daemon.stats()["clients"]) == 12)
+    with Client(daemon.url) as small:
+        # Shapes are checked once the inline bytes have their room.
+        tensors = {"src": inline(np.ones((1, 4), "f4")), "dst": inline(np.ones((1, 8), "f4"))}
+        reply = small.submit("call", op="copy", tensors=tensors)()
+        assert reply["code"] == "bad_argument" and daemon.stats()["epoch"] == 1
+    (tmp_path / "hang").unlink()
+    for reader in readers:
+        reader.socket.close()
+
+
+def test_a_closed_client_keeps_only_what_its_work_in_flight_uses(start_faulty, tmp_path):
+    daemon = start_faulty()
+    with Client(daemon.url) as client:
+        counter = Counter(client)
+        used = holdings(daemon)
+        client.ask("alloc", size=64 * MIB)
+        (tmp_path / "hang").touch()
+        client.submit("calls", calls=counter.calls)
+        eventually(lambda: daemon.stats()["plans"]["misses"] > 0)
+        daemon.admin("evict", client=client.hello["client"])
+        eventually(lambda: holdings(daemon) == used)
+        (tmp_path / "hang").unlink()
+        eventually(lambda: holdings(daemon) == (0, 0, 0))
+        assert daemon.stats()["epoch"] == 1

@@ -238,3 +238,29 @@ def test_running_out_of_descriptors_is_a_refusal(start_daemon):
         greedy.ask("bye")
     with Client(daemon.url) as later:
         assert Counter(later).read() == 0
+
+
+@pytest.mark.threads
+@pytest.mark.parametrize("way", ["remove", "publish", "release"])
+def test_memory_that_a_request_lets_go_of_is_back_with_its_reply(start_daemon, way):
+    daemon = start_daemon("--max-memory", "100M")
+    with Client(daemon.url) as owner, Client(daemon.url) as other:
+        small = other.put(np.ones(1, "f4"), "weights")
+        for _ in range(10):
+            memory = "device" if way == "release" else "weights"
+            buffer = owner.ask("alloc", size=64 * MIB, memory=memory)["buffer"]
+            tensor = {"buffer": buffer, "dtype": "u8", "shape": [2, 32 * MIB]}
+            halves = {"src": {**tensor, "shape": [1, 32 * MIB]}}
+            halves["dst"] = {**halves["src"], "offset": 32 * MIB}
+            copy = {"op": "copy", "tensors": halves}
+            owner.ask("call", **copy)  # pages that exist take time to give back
+            if way == "release":
+                actor, request = owner, {"step": owner.ask("prepare", calls=[copy])["step"]}
+            else:
+                owner.ask("publish", tensors={"w": tensor}, replace=True)
+                replacement = {"tensors": {"w": small}, "replace": True}
+                actor, request = other, {"names": ["w"]} if way == "remove" else replacement
+            owner.ask("free", buffer=buffer)
+            messages = [actor.numbered(way, **request), actor.numbered("alloc", size=64 * MIB)]
+            room, _ = [checked(reply()) for reply in [actor.post(m) for m in reversed(messages)]]
+            actor.ask("free", buffer=room["buffer"])

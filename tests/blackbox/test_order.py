@@ -63,11 +63,13 @@ def test_a_gap_fails_what_waits_behind_it_and_the_latecomer(start_daemon):
 
 
 def test_a_request_past_the_window_is_busy_and_keeps_its_number(start_daemon):
-    with Client(start_daemon("--queue-depth", 4).url) as client:
+    daemon = start_daemon("--queue-depth", 4)
+    with Client(daemon.url) as client:
         messages = [client.numbered("sync") for _ in range(5)]
         refused = client.exchange(messages[4])
         assert refused["code"] == "busy" and "--queue-depth" in refused["message"]
         assert [client.exchange(message)["code"] for message in messages] == ["ok"] * 5
+        assert daemon.stats()["clients"][0]["errors"] == {"busy": 1}
 
 
 def test_a_refused_list_runs_none_of_its_calls(client):

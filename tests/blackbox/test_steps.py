@@ -56,6 +56,7 @@ def test_a_doorbell_runs_steps_and_reports_failures(daemon, client):
         assert bell.run(bad) == ("bad_index", 2, "src_rows[1] = 7 is out of range")
         assert bell.run(999)[:2] == foreign.run(good)[:2] == ("bad_handle", -1)
         assert counter.read() == 21
+        assert daemon.stats()["errors"] == {"bad_index": 1, "bad_handle": 2}
         client.ask("close_doorbell", doorbell=bell.handle)
         bell.wake.settimeout(60)
         assert bell.wake.recv(1) == b""
@@ -78,8 +79,9 @@ def test_a_sleeping_daemon_finds_a_ring_from_a_stream(client):
     with Doorbell(client) as bell:
         bell.words[12 // 4] = 1
         bell.wake.send(b"!")
-        for _ in range(3):
+        for pause in [0, 0, 1.5]:  # after a second it looks less often
             eventually(lambda: bell.words[64 // 4])
+            time.sleep(pause)
             bell.words[0] = step
             assert bell.outcome() is None
     assert counter.read() == 3

@@ -259,7 +259,8 @@ enum {
 };
 
 /* Gives each tensor its name: all of them, or none. Published memory is sealed, outlives the client
- * and can be used by every client. The caller still frees its own buffers. */
+ * and can be read by every client: the whole of each buffer, and not only the tensors in it. The
+ * caller still frees its own buffers. */
 dcd_code dcd_publish(dcd_client *client, const char *const *names, const dcd_tensor *tensors,
                      size_t count, unsigned flags, dcd_error *error);
 dcd_code dcd_lookup(dcd_client *client, const char *name, dcd_tensor *tensor, dcd_error *error);
