@@ -57,6 +57,38 @@ def test_one_compilation_serves_every_batch(kit):
             assert_close(kit.get(layer(kit.put(x))), wide(x) @ unpack(w, scales).T, 1e-4)
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_compiled_op_writes_the_slice_of_a_pool_that_it_is_given(kit, dynamic):
+    def append(rows, slots, pool, layer):
+        decoded.ops.mla_append(rows=rows, slots=slots, kv=pool[layer])
+
+    torch._dynamo.reset()
+    compiled = torch.compile(append, fullgraph=True, dynamic=dynamic)
+    rows, slots = kit.put(np.ones((2, 576), BF16)), kit.put(np.arange(2, dtype=np.int32))
+    with torch.compiler.config.patch(force_disable_caches=True):
+        for layer, pages in [(0, 2), (2, 2), (3, 2), (2, 3)]:
+            pool = kit.put(np.zeros((4, pages, 4, 576), BF16))
+            compiled(rows, slots, pool, layer)
+            assert pool.flatten(1).any(1).tolist() == [each == layer for each in range(4)]
+
+
+def test_one_compilation_serves_every_float_scale(kit):
+    w = kit.put(np.ones((2, 16), BF16))
+    scaled = torch.compile(decoded.ops.gemv, fullgraph=True, dynamic=True, backend="aot_eager")
+    torch._dynamo.reset()
+    for alpha in (0.5, 0.25, 3.0):
+        with torch._dynamo.config.patch(error_on_recompile=alpha != 0.5):
+            assert (scaled(x=w, w=w, alpha=alpha) == 16 * alpha).all()
+
+
+def test_numpys_scalars_and_dtypes_are_taken_and_meta_tensors_refused(kit):
+    w = kit.put(np.ones((2, 16), BF16))
+    out = decoded.ops.gemv(x=w, w=w, alpha=np.float32(2), out_dtype=np.float32)
+    assert out.dtype == torch.float32 and (out == 32).all()
+    with pytest.raises(decoded.BadArgument, match="w: got a tensor on meta"):
+        decoded.ops.gemv(x=w, w=w.to("meta"))
+
+
 def test_a_compiled_cache_of_fp4(kit):
     rows, slots = np.resize(problems.E2M1, (1, 576)).astype(BF16), kit.put(np.array([1], np.int32))
     kv, scales = (kit.put(np.zeros((1, 2, size), np.uint8)) for size in (288, 18))

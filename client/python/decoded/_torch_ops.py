@@ -7,6 +7,7 @@ inside, so PyTorch's allocator keeps it apart for each stream and graph.
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 
 from . import _arrays, _dtypes, _launch, _native, errors
@@ -41,6 +42,26 @@ def _run(op: str, *values: Any) -> None:
         _launch.launch(kernels, bound, device, torch._C._cuda_getCurrentRawStream(device), allocate)
 
 
+@functools.cache
+def _mend_inductor() -> None:
+    """Inductor 2.11 takes a view's symbolic offset for 0, so an op that writes pool[layer] would
+    write pool[0]. This reads the offset from the graph, as Inductor does a view's strides."""
+    from torch._inductor import lowering, virtualized
+
+    def offset(_: object) -> Any:
+        traced = virtualized.V.graph.current_node.meta["val"]
+        return traced.node.expr if isinstance(traced, torch.SymInt) else traced
+
+    op = torch.ops.aten.sym_storage_offset.default
+    if op not in lowering.lowerings or op in lowering.fallbacks:
+        lowering.register_lowering(op, type_promotion_kind=None)(offset)
+
+
+def _trace(*_: object) -> None:
+    """Runs before any compilation of an op, and only then is Inductor worth importing."""
+    _mend_inductor()
+
+
 _PARAMETERS = {name: (*op.roles, *op.options) for name, op in _native.OPS.items()}
 _TENSORS = {name: tuple(op.roles) for name, op in _native.OPS.items()}
 _REQUIRED = {name: tuple(op.roles.keys() - op.optional) for name, op in _native.OPS.items()}
@@ -48,7 +69,7 @@ for _name, _op in _native.OPS.items():
     _library.define(_name + _schema(_op))
     for _key in ("CPU", "CUDA"):
         _library.impl(_name, functools.partial(_run, _name), _key)
-    torch.library.register_fake(f"decoded::{_name}", lambda *_: None, lib=_library)
+    torch.library.register_fake(f"decoded::{_name}", _trace, lib=_library)
 
 
 def _gemv_output(given: dict[str, Any]) -> torch.Tensor:
@@ -86,22 +107,34 @@ def _new_output(op: str, name: str, given: dict[str, Any]) -> torch.Tensor:
     return model.new_empty(model.shape, dtype=dtype)
 
 
+def _scalar(model: torch.Tensor, value: float) -> torch.Tensor:
+    if torch.compiler.is_compiling():  # as a fill, each value would need its own compilation
+        return model.new_ones((), dtype=torch.float32) * value
+    return model.new_full((), value, dtype=torch.float32)
+
+
 def call(op: str, outputs: tuple[str, ...], arguments: dict[str, Any]) -> list[Any]:
     given, model = dict(arguments), next(iter(arguments.values()))
     for name in _TENSORS[op]:
         value = given[name]
-        if name in SCALARS and isinstance(value, (float, int)):
-            given[name] = model.new_full((), value, dtype=torch.float32)
+        if name in SCALARS and isinstance(value, (float, int, np.floating)):
+            given[name] = _scalar(model, value if isinstance(value, float) else float(value))
         elif value is None and (name in outputs or name not in _REQUIRED[op]):
             continue
         elif not isinstance(value, torch.Tensor):
             raise errors.BadArgument(f"{name}: got {type(value).__name__}, needs a torch.Tensor")
+        elif value.is_meta != model.is_meta:  # PyTorch would only trace the op
+            raise errors.BadArgument(
+                f"{name}: got a tensor on {value.device}, needs {model.device}"
+            )
         elif name == "kv_scale" and value.dtype == torch.float8_e8m0fnu:
             if op == "mla_append" and torch.compiler.is_compiling():
                 raise errors.BadArgument("kv_scale: torch.compile cannot write e8m0; pass uint8")
             given[name] = value.view(torch.uint8)  # nor pass it to an op
     if isinstance(given.get("out_dtype"), torch.dtype):
         given["out_dtype"] = _dtypes.FROM_TEXT.get(str(given["out_dtype"]), str(given["out_dtype"]))
+    elif not isinstance(given.get("out_dtype"), (str, type(None))):
+        given["out_dtype"] = _dtypes.name_of(given["out_dtype"])
     for name in outputs:
         if given[name] is None:
             given[name] = _new_output(op, name, given)
