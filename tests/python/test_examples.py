@@ -57,7 +57,7 @@ def test_four_frontends_share_the_weights(run_example, daemon, local):
 
 
 def test_checkpoint_folders(run_example, daemon, tmp_path):
-    """DeepSeek's has fp8 weights with a scale for each 128 x 128, and YaRN."""
+    """DeepSeek's has fp8 weights with a scale for each 128 x 128, and YaRN. Qwen's has NVFP4."""
     yarn = dict(rope_type="yarn", factor=40.0, mscale=1.0, mscale_all_dim=1.0, rope_theta=1e4)
     heads = dict(num_attention_heads=2, num_key_value_heads=2, q_lora_rank=128)
     deepseek = transformers.DeepseekV3Config(hidden_size=256, rope_parameters=yarn, **heads)
@@ -75,6 +75,10 @@ def test_checkpoint_folders(run_example, daemon, tmp_path):
             blocks = [-(-extent // 128) for extent in weights[key].shape]
             weights[f"{key}_scale_inv"] = torch.full(blocks, 2.0**-10)
             weights[key] = (weights[key] * 2**10).to(torch.float8_e4m3fn)
+        for key in [key for key in weights if name == "qwen3_next" and "out_proj" in key]:
+            parts = decoded.nvfp4.quantize(weights[key]).values()
+            weights |= dict(zip([key, f"{key}_scale", f"{key}_scale_2"], parts, strict=True))
+            weights[key.replace("weight", "input_scale")] = torch.ones(())
         config.save_pretrained(tmp_path / name)
         flags = ["--checkpoint", tmp_path / name, "--tokens", 4, "--url", daemon.url]
         with pytest.raises(SystemExit, match="has no tensors named"):

@@ -62,6 +62,8 @@ def test_both_checkpoint_conventions(kit):
         assert_close(kit.get(out), expected)
     with pytest.raises(decoded.NotFound, match=r"'c' is no NVFP4 layer: it has \['weight'\]"):
         nvfp4.from_checkpoint(tensors, "c")
+    with pytest.warns(UserWarning, match="'a' has a pre_quant_scale"):
+        nvfp4.from_checkpoint(tensors | {"a.pre_quant_scale": x}, "a")
 
 
 def test_qwen3_next_rows_are_sorted_by_kind(kit):
@@ -76,6 +78,37 @@ def test_qwen3_next_rows_are_sorted_by_kind(kit):
     rows = np.repeat(np.arange(12) / 2, [128] * 4 + [256] * 4 + [2] * 4)
     assert np.array_equal(wide(kit.get(made["in_proj"]))[:, 0], rows)
     assert (kit.get(made["a_log"]).dtype, made["conv"].shape) == (np.float32, (1024, 4))
+
+
+@pytest.mark.parametrize("names", [["qkvz", "ba"], ["qkvz"], ["ba"]])
+def test_qwen3_next_in_nvfp4_gives_the_products_of_its_widened_weights(kit, names):
+    rest = {"conv1d.weight": normal(1, 512, 1, 4), "norm.weight": normal(2, 128)}
+    rest |= {"A_log": normal(3, 4), "dt_bias": normal(4, 4)}
+    stored, widened = dict(rest), dict(rest)
+    for seed, (name, rows) in enumerate(
+        {"in_proj_qkvz": 1536, "in_proj_ba": 8, "out_proj": 8}.items()
+    ):
+        (w, scales), alpha = packed(seed, rows, 32), np.array(2.0**-seed, "f4")
+        widened[f"{name}.weight"] = stored[f"{name}.weight"] = (unpack(w, scales) * alpha).astype(
+            BF16
+        )
+        if name.removeprefix("in_proj_") in [*names, "out_proj"]:
+            stored |= {f"{name}.weight": w, f"{name}.weight_scale": scales}
+            stored[f"{name}.weight_scale_2"] = alpha
+    got, wanted, x = (
+        hf.gated_delta_net(kit.put_all(stored)),
+        hf.gated_delta_net(widened),
+        normal(5, 1, 32),
+    )
+    assert isinstance(got["in_proj"], dict) == (len(names) == 2)
+    for name in ("in_proj", "out_proj"):
+        if isinstance(got[name], dict):
+            out = decoded.ops.nvfp4_gemv(x=kit.put(x), **got[name], out_dtype="f32")
+        else:
+            out = decoded.ops.gemv(x=kit.put(x), w=got[name], out_dtype="f32")
+        assert_close(kit.get(out), wide(x) @ wide(wanted[name]).T, 1e-4)
+    with pytest.raises(decoded.BadArgument, match="out_proj: got .*float8"):
+        hf.gated_delta_net(widened | {"out_proj.weight": scales})
 
 
 def test_layouts_of_other_models_are_refused():

@@ -33,6 +33,10 @@ def cast(array: Any, dtype: str) -> Any:
     return array.to(wanted) if is_torch(array) else np.asarray(array, wanted)
 
 
+def retyped(array: Any, dtype: str) -> Any:
+    return array.view(dtype_for(array, dtype))
+
+
 def permute(array: Any, *axes: int) -> Any:
     return array.transpose(axes) if isinstance(array, np.ndarray) else array.permute(*axes)
 
@@ -55,6 +59,8 @@ def _view_of_torch(tensor: Any) -> View:
         raise errors.BadArgument(
             f"got {tensor.layout} on {tensor.device}, needs a dense tensor on the CPU or a GPU"
         )
+    if tensor.is_neg():
+        raise errors.BadArgument("got a view whose sign is still to be changed: use resolve_neg()")
     dtype, device = _dtypes.name_of(tensor.dtype), tensor.get_device() if tensor.is_cuda else None
     shape, storage = tuple(tensor.shape), tensor.untyped_storage()
     return View(dtype, shape, tensor.stride(), tensor.data_ptr(), None, device, storage)

@@ -1,5 +1,6 @@
 """NVFP4 weights. Each function takes PyTorch's tensors, on any device, or numpy's arrays."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,11 +18,8 @@ _PARTS = (
     "weight_scale_2",
     "weight_global_scale",
     "bias",
+    "pre_quant_scale",
 )
-
-
-def _retyped(array: Array, dtype: str) -> Array:
-    return array.view(_arrays.dtype_for(array, dtype))
 
 
 def quantize(weight: Array) -> dict[str, Array]:
@@ -58,7 +56,7 @@ def quantize(weight: Array) -> dict[str, Array]:
 
 def dequantize(w: Array, w_scale: Array, alpha: Array = 1.0) -> Array:
     """The float32 matrix that nvfp4_gemv multiplies by, from plain scales. Use it for prefill."""
-    xp, packed = _arrays.namespace(w), _retyped(w, "u8")
+    xp, packed = _arrays.namespace(w), _arrays.retyped(w, "u8")
     if tuple(w_scale.shape) != (*w.shape[:-1], w.shape[-1] * 2 / _GROUP):
         raise errors.BadArgument(
             f"w_scale: got {list(w_scale.shape)}, needs one for 8 bytes of w {list(w.shape)}"
@@ -66,7 +64,7 @@ def dequantize(w: Array, w_scale: Array, alpha: Array = 1.0) -> Array:
     table = _arrays.empty_beside(w, (16,), "f32")
     table[:] = xp.asarray([*_MAGNITUDES, *(-each for each in _MAGNITUDES)])
     codes = _arrays.cast(xp.stack([packed & 15, packed >> 4], -1), "i32")
-    scales = _arrays.cast(_retyped(w_scale, "e4m3"), "f32")
+    scales = _arrays.cast(_arrays.retyped(w_scale, "e4m3"), "f32")
     values = table[codes].reshape(*scales.shape, _GROUP) * scales[..., None]
     per_row = alpha[..., None] if getattr(alpha, "ndim", 0) else alpha
     return values.reshape(*w.shape[:-1], -1) * per_row
@@ -78,9 +76,9 @@ def block_scales(scales: Array) -> Array:
     down, across = -(-rows // _TILE_ROWS), -(-groups // _TILE_GROUPS)
     padded = _arrays.empty_beside(scales, (*first, down * _TILE_ROWS, across * _TILE_GROUPS), "u8")
     padded[...] = 0
-    padded[..., :rows, :groups] = _retyped(scales, "u8")
+    padded[..., :rows, :groups] = _arrays.retyped(scales, "u8")
     tiles = padded.reshape(-1, down, _TILE_ROWS // 32, 32, across, _TILE_GROUPS)
-    return _retyped(_arrays.permute(tiles, 0, 1, 4, 3, 2, 5).reshape(*first, -1), "e4m3")
+    return _arrays.retyped(_arrays.permute(tiles, 0, 1, 4, 3, 2, 5).reshape(*first, -1), "e4m3")
 
 
 def from_checkpoint(tensors: Mapping[str, Any], layer: str) -> dict[str, Array]:
@@ -98,5 +96,8 @@ def from_checkpoint(tensors: Mapping[str, Any], layer: str) -> dict[str, Array]:
         raise errors.NotFound(f"'{layer}' is no NVFP4 layer: it has {sorted(found) or 'no tensor'}")
     if _dtypes.name_of(w.dtype) not in ("u8", "e2m1"):
         raise errors.BadArgument(f"'{layer}' has {w.dtype} weights, and NVFP4's are packed bytes")
+    if "pre_quant_scale" in parts:
+        warning = f"layer '{layer}' has a pre_quant_scale: multiply x by it before each call"
+        warnings.warn(warning, stacklevel=2)
     made = {"w": w, "w_scale": tensors[parts["weight_scale"]], "alpha": alpha}
     return made | ({"bias": tensors[parts["bias"]]} if "bias" in parts else {})

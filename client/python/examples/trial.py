@@ -55,6 +55,11 @@ def _read_weights(folder: Path, prefix: str) -> dict[str, torch.Tensor]:
         scales = found.pop(name).repeat_interleave(_FP8_BLOCK, 0).repeat_interleave(_FP8_BLOCK, 1)
         weight = found[name.removesuffix("_scale_inv")].float()
         found[name.removesuffix("_scale_inv")] = weight * scales[: len(weight), : weight.shape[1]]
+    for layer in [name.rpartition(".")[0] for name in found if name.endswith(".weight_scale")]:
+        parts = decoded.nvfp4.from_checkpoint(found, layer)
+        found = {k: v for k, v in found.items() if not k.startswith((f"{layer}.w", f"{layer}.in"))}
+        matrix = decoded.nvfp4.dequantize(parts["w"], parts["w_scale"], parts["alpha"])
+        found[f"{layer}.weight"] = matrix
     return found
 
 
