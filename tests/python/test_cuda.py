@@ -138,6 +138,18 @@ def test_a_graph_replays_a_step(local):
         local.synchronize()
 
 
+def test_a_graph_captures_a_step_that_has_only_the_daemons_tensors(local):
+    x, graph = local.tensor(np.ones((1, 16), "f2")), torch.cuda.CUDAGraph()
+    with local.record() as step:
+        out = step.gemv(w=x, x=x)
+    with torch.cuda.graph(graph):
+        step.enqueue()
+    assert local.read(out).item() == 0
+    graph.replay()
+    local.synchronize()
+    assert local.read(out).item() == 16
+
+
 EXPANDABLE = """
 import sys, torch, decoded
 client = decoded.connect(sys.argv[1])

@@ -39,9 +39,11 @@ def option_value(name: str, value: Any) -> str | float:
 
 def _narrow(array: Any, view: View) -> tuple[Any, Callable[[], object]]:
     """An int32 twin and what fills it. Values are clamped, so a huge index stays a bad one."""
-    twin = _arrays.empty_beside(array, view.shape, "i32")
     if _arrays.is_torch(array):
+        with _arrays.namespace(array).inference_mode(False):  # a step may run outside that mode
+            twin = _arrays.empty_beside(array, view.shape, "i32")
         return twin, lambda: twin.copy_(array.clamp(*_INT32))
+    twin = np.empty(view.shape, np.int32)
     return twin, lambda: np.clip(view.load(), *_INT32, out=twin, casting="unsafe")
 
 

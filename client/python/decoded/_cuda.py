@@ -84,14 +84,18 @@ def is_capturing() -> bool:
     return bool(torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
+def refuse_capture() -> None:
+    if is_capturing():
+        raise errors.Unsupported(
+            "this waits for the GPU, so a CUDA graph cannot capture it; use decoded.ops, or "
+            "Step.enqueue with a local daemon and no tensor in ordinary host memory"
+        )
+
+
 def wait_for_streams(device: int) -> None:
     """For PyTorch's current stream, and the default one, on which DLPack hands tensors over."""
     if stream := current_stream(device):
-        if is_capturing():
-            raise errors.Unsupported(
-                "this waits for the GPU, so a CUDA graph cannot capture it; use decoded.ops, or "
-                "Step.enqueue with a local daemon and no tensor in ordinary host memory"
-            )
+        refuse_capture()
         _call_on(device, "cuStreamSynchronize", c_void_p(stream))
     _call_on(device, "cuStreamSynchronize", None)
 

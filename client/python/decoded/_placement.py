@@ -30,6 +30,8 @@ _INLINE_SLACK = 4096
 class Call:
     """A dcd_call. Until its tensors are placed, it knows only their layouts."""
 
+    handle = None  # for the finaliser, if Ctrl-C ends __init__
+
     def __init__(self, bound: Binding) -> None:
         self.bound, self.handle = bound, lib.dcd_call_new(bound.op.encode())
         self._as_parameter_ = ctypes.c_void_p(self.handle)
@@ -47,7 +49,7 @@ class Call:
     def put(self, name: str, view: View, buffer: int, offset: int) -> None:
         lib.dcd_set_tensor(self.handle, name.encode(), _native.Tensor(buffer, offset, view.layout))
 
-    def __del__(self, free: Callable[[int], None] = lib.dcd_call_free) -> None:
+    def __del__(self, free: Callable[[int | None], None] = lib.dcd_call_free) -> None:
         free(self.handle)
 
 
@@ -128,6 +130,8 @@ class Placement:
         for region in _regions(use for use in rest if use.view.device is not None):
             self._move_to_host(region)
         self.copies = bool(rest)
+        # Such a tensor is written back whole, over whatever another thread has written meanwhile.
+        self.rewrites = any(u.is_written and (u.is_read or not u.view.is_dense) for u in rest)
         size = sum(use.view.nbytes for use in rest)
         if may_inline and 2 * size + _INLINE_SLACK <= link.session.inline_bytes:
             for use in rest:

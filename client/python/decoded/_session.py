@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import math
 import os
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -60,6 +61,7 @@ class Session:
         self.mapped: list[tuple[int, int, weakref.ref[Buffer]]] = []  # sorted; replaced whole
         self.postponed: list[tuple[Callable[..., int], int]] = []  # frees of mapped GPU memory
 
+        self.rewriting = threading.Lock()  # held by work that updates a copied tensor
         self.unfinished: set[object] = set()  # work that a doorbell must not overtake
         self.stranded: list[Loan] = []  # of work that was never seen to end
         self.doorbells: list[Doorbell] = []

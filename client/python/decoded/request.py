@@ -1,5 +1,6 @@
 """Work in flight."""
 
+import contextlib
 import copy
 import ctypes
 import threading
@@ -15,12 +16,13 @@ from ._session import Session, wait_in_slices
 class Request:
     """From Step.submit. One that is dropped still runs. Several threads may wait for it."""
 
+    _session: Session | None = None  # while the work is unfinished
+
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._handle, self._failure = ctypes.c_void_p(), _native.Failure()
         self._ticket = object()
         self._turn = threading.Lock()  # a C request is for one thread at a time
-        self._session: Session | None = None  # while the work is unfinished
         self._outcome: errors.Error | None = None
 
     def _send(self, submit: Callable[..., int], *arguments: object) -> None:
@@ -97,16 +99,17 @@ def complete(
     placement: Placement, moves: bool, submit: Callable[..., int], *arguments: object
 ) -> Request:
     """Sends work, waits, and brings back what it wrote. `moves`: the mirrors travel apart."""
-    request = Request(placement)
-    placement.before()
-    if moves:
-        placement.move(reads=False)
-    request._send(submit, *arguments)
-    request._finish(placement.link.session.timeout)
-    if isinstance(request._outcome, errors.BadIndex | None):
+    request, session = Request(placement), placement.link.session
+    with session.rewriting if placement.rewrites else contextlib.nullcontext():
+        placement.before()
         if moves:
-            placement.move(reads=True)
-        placement.after()
+            placement.move(reads=False)
+        request._send(submit, *arguments)
+        request._finish(session.timeout)
+        if isinstance(request._outcome, errors.BadIndex | None):
+            if moves:
+                placement.move(reads=True)
+            placement.after()
     return request
 
 

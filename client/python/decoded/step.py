@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -38,7 +39,8 @@ class _Prepared:
 class Step(Ops):
     """From Client.record. Its ops add calls, and give the tensors that each run will write.
 
-    A step keeps its tensors alive. Change their contents between runs, in place.
+    A step keeps its tensors alive. Change their contents between runs, in place, and do not
+    resize them or move them to shared memory.
     """
 
     def __init__(self, link: Link) -> None:
@@ -46,6 +48,7 @@ class Step(Ops):
         self._calls: list[Call] | None = []  # None once recording has ended
         self._prepared: _Prepared | None = None
         self._refreshers: list[Any] = []
+        self._storages: dict[int, tuple[str, Callable[[], int]]] = {}  # PyTorch's, by address
 
     def _call(self, op: str, outputs: tuple[str, ...], arguments: dict[str, Any]) -> list[Array]:
         if self._calls is None:
@@ -56,8 +59,20 @@ class Step(Ops):
                 arguments[name] = constant = allocate(self._link, (), "f32", "device")
                 self._link.session.ask(lib.dcd_write, constant._buffer.handle, 0, value, len(value))
         call, results = make_call(self._link, op, outputs, arguments)
+        for name, view in call.bound.views.items():
+            if view.span and (locate := getattr(view.owner, "data_ptr", None)):
+                self._storages.setdefault(locate(), (f"{name} of call {len(self._calls)}", locate))
         self._calls.append(call)
         return results
+
+    def _refuse_moved(self) -> None:
+        """PyTorch can give a storage new memory and free the old, whoever holds the storage."""
+        for address, (name, locate) in self._storages.items():
+            if locate() != address:
+                raise errors.BadArgument(
+                    f"{name}: its memory has moved since it was recorded, as by resize_, "
+                    "share_memory_ or a multiprocessing queue; record the step again"
+                )
 
     def __enter__(self) -> "Step":
         return self
@@ -69,6 +84,7 @@ class Step(Ops):
         if kind or calls is None:
             return
         session = self._link.session
+        self._refuse_moved()
         refuse_stale_indices(session, calls)
         placement = Placement(self._link, calls, may_inline=False)
         prepared = _Prepared(placement)
@@ -82,6 +98,7 @@ class Step(Ops):
 
     def _ready(self) -> _Prepared:
         if prepared := self._prepared:
+            self._refuse_moved()
             return prepared
         if self._calls is None:
             raise errors.BadHandle("the step was released, or could not be prepared")
@@ -92,6 +109,8 @@ class Step(Ops):
         session, prepared = self._link.current, self._prepared
         if not (session and prepared) or session.unfinished or prepared.placement.copies:
             return self._complete().wait()
+        if self._storages:
+            self._refuse_moved()
         for refresh in self._refreshers:
             refresh()
         if session.gpu is not None:
@@ -147,7 +166,10 @@ class Step(Ops):
         """
         session, prepared = self._link.session, self._ready()
         can_ring = session.can_ring and not prepared.placement.copies
+        if can_ring and stream is None and session.gpu is None and _cuda.is_capturing():
+            session.gpu = _cuda.find_device(session.uuid)
         if not can_ring or (stream is None and session.gpu is None):
+            _cuda.refuse_capture()
             try:
                 self.run()
             except errors.BadIndex as failure:
@@ -176,7 +198,7 @@ class Step(Ops):
         if session and session.gpu is not None and prepared in session.enqueued:
             session.worker.call(functools.partial(_cuda.synchronize, session.gpu))
             session.enqueued.discard(prepared)
-        self._calls, self._prepared, self._refreshers = None, None, []
+        self._calls, self._prepared, self._refreshers, self._storages = None, None, [], {}
 
 
 def _await(bell: Doorbell, timeout: float | None) -> int:
