@@ -114,9 +114,18 @@ static dcd_code import(int fd, void **allocation, dcd_error *error) {
     return code;
 }
 
-static void unmap(const gpu_view *view) {
+/* ROCm imports into its table of handles without its own lock, so clients take turns. */
+static pthread_mutex_t handle_table = PTHREAD_MUTEX_INITIALIZER;
+
+static void displace(const gpu_view *view) {
     HIP(hipMemUnmap, view->address, view->size);
     HIP(hipMemAddressFree, view->address, view->size);
+}
+
+static void unmap(const gpu_view *view) {
+    pthread_mutex_lock(&handle_table);
+    displace(view);
+    pthread_mutex_unlock(&handle_table);
 }
 
 static dcd_code place(void *allocation, const hip_access *access, gpu_view *view,
@@ -128,7 +137,7 @@ static dcd_code place(void *allocation, const hip_access *access, gpu_view *view
         return code;
     }
     code = CALL(hipMemSetAccess, view->address, view->size, access, 1);
-    if (code != DCD_OK) unmap(view);
+    if (code != DCD_OK) displace(view);
     return code;
 }
 
@@ -140,11 +149,13 @@ static dcd_code map(const char *uuid, int fd, size_t size, bool writable, gpu_vi
     void *allocation = NULL;
     TRY(enter(uuid, &access.device, &previous, error));
     view->size = size;
+    pthread_mutex_lock(&handle_table);
     dcd_code code = import(fd, &allocation, error);
     if (code == DCD_OK) {
         code = place(allocation, &access, view, error);
         HIP(hipMemRelease, allocation); /* the mapping keeps it */
     }
+    pthread_mutex_unlock(&handle_table);
     HIP(hipSetDevice, previous);
     return code;
 }

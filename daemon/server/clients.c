@@ -206,8 +206,7 @@ void client_close(client *c, const char *reason) {
     dcd_error error;
     error_format(&error, DCD_EXPIRED, "the client was closed: %s", reason ? reason : "it said bye");
     requests_fail_waiting(c, &error);
-    /* Work in flight has pinned what it uses, but a barrier counts on having the client to itself.
-     */
+    /* Work in flight has pinned what it uses, but a barrier needs the client to itself. */
     if (!c->at_barrier) buffers_disown_all(c);
     c->close_job = (job){.kind = JOB_CLOSE_LANE, .lane = c->lane, .done = on_lane_closed};
     scheduler_submit(e->scheduler, &c->close_job);

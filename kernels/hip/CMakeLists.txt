@@ -2,7 +2,7 @@
 add_library(hip_host OBJECT allocation.c discover.c runtime.c status.c)
 list(JOIN DECODED_HIP_TARGETS " " chips)
 target_compile_definitions(hip_host PRIVATE DECODED_HIP_TARGETS="${chips}")
-target_link_libraries(hip_host PUBLIC proto PRIVATE hip::headers)
+target_link_libraries(hip_host PUBLIC proto Threads::Threads PRIVATE hip::headers)
 
 set(kernels mla/plan.hip ../gpu/mla/merge.cu gdn.hip gemv.hip portable.hip)
 list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)

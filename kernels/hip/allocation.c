@@ -4,6 +4,7 @@
 #include "kernels/hip/status.h"
 #include "proto/hip_descriptor.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -16,6 +17,19 @@ typedef struct sized_handle {
     uint64_t size;
 } sized_handle;
 
+/* ROCm keeps its allocation handles, those of pools too, in one table. Export, import and the query
+ * of properties use it without ROCm's lock, so each runs alone. The other calls may run together,
+ * and glibc lets them pass one that waits to be alone, so a launch never waits for an unmap. */
+static pthread_rwlock_t handle_table = PTHREAD_RWLOCK_INITIALIZER;
+
+static hipError_t leave_table(hipError_t status) {
+    pthread_rwlock_unlock(&handle_table);
+    return cleared(status);
+}
+
+#define ALONE(call) (pthread_rwlock_wrlock(&handle_table), leave_table(call))
+#define TOGETHER(call) (pthread_rwlock_rdlock(&handle_table), leave_table(call))
+
 static sized_handle *unwrap(gpu_allocation allocation) {
     return (sized_handle *)(uintptr_t)allocation;
 }
@@ -24,7 +38,7 @@ static gpu_status wrap(hipMemGenericAllocationHandle_t handle, uint64_t size,
                        gpu_allocation *allocation) {
     sized_handle *wrapped = malloc(sizeof *wrapped);
     if (!wrapped) {
-        cleared(hipMemRelease(handle));
+        TOGETHER(hipMemRelease(handle));
         return hipErrorOutOfMemory;
     }
     *wrapped = (sized_handle){handle, size};
@@ -47,21 +61,21 @@ gpu_status hip_allocation_unit(int ordinal, uint64_t *bytes) {
 gpu_status hip_allocation_create(int ordinal, uint64_t size, gpu_allocation *allocation) {
     const hipMemAllocationProp properties = slab_properties(ordinal);
     hipMemGenericAllocationHandle_t handle = NULL;
-    const hipError_t status = cleared(hipMemCreate(&handle, size, &properties, 0));
+    const hipError_t status = TOGETHER(hipMemCreate(&handle, size, &properties, 0));
     if (status != hipSuccess) return status;
     return wrap(handle, size, allocation);
 }
 
 gpu_status hip_allocation_export(gpu_allocation allocation, int *fd) {
-    return cleared(hipMemExportToShareableHandle(fd, unwrap(allocation)->handle,
-                                                 hipMemHandleTypePosixFileDescriptor, 0));
+    return ALONE(hipMemExportToShareableHandle(fd, unwrap(allocation)->handle,
+                                               hipMemHandleTypePosixFileDescriptor, 0));
 }
 
 gpu_status hip_allocation_import(int fd, gpu_allocation *allocation) {
     hip_descriptor argument;
     if (!hip_descriptor_open(fd, &argument)) return hipErrorOutOfMemory;
     hipMemGenericAllocationHandle_t handle = NULL;
-    const hipError_t status = cleared(hipMemImportFromShareableHandle(
+    const hipError_t status = ALONE(hipMemImportFromShareableHandle(
         &handle, argument.either_way, hipMemHandleTypePosixFileDescriptor));
     hip_descriptor_close(&argument);
     if (status != hipSuccess) return status;
@@ -73,18 +87,30 @@ gpu_status hip_allocation_import(int fd, gpu_allocation *allocation) {
 gpu_status hip_allocation_device(gpu_allocation allocation, int *ordinal) {
     hipMemAllocationProp properties = {0};
     const hipError_t status =
-        cleared(hipMemGetAllocationPropertiesFromHandle(&properties, unwrap(allocation)->handle));
+        ALONE(hipMemGetAllocationPropertiesFromHandle(&properties, unwrap(allocation)->handle));
     *ordinal = properties.location.type == hipMemLocationTypeDevice ? properties.location.id : -1;
     return status;
 }
 
 gpu_status hip_allocation_release(gpu_allocation allocation) {
-    const hipError_t status = cleared(hipMemRelease(unwrap(allocation)->handle));
+    const hipError_t status = TOGETHER(hipMemRelease(unwrap(allocation)->handle));
     free(unwrap(allocation));
     return status;
 }
 
 gpu_status hip_allocation_map(char *address, uint64_t size, gpu_allocation allocation) {
     if (size > unwrap(allocation)->size) return hipErrorInvalidValue;
-    return cleared(hipMemMap(address, size, 0, unwrap(allocation)->handle, 0));
+    return TOGETHER(hipMemMap(address, size, 0, unwrap(allocation)->handle, 0));
+}
+
+gpu_status hip_allocation_unmap(char *address, uint64_t size) {
+    return TOGETHER(hipMemUnmap(address, size));
+}
+
+gpu_status hip_pool_alloc(gpu_pool *pool, backend_stream *stream, uint64_t bytes, void **memory) {
+    return TOGETHER(hipMallocFromPoolAsync(memory, bytes, (hipMemPool_t)pool, (hipStream_t)stream));
+}
+
+gpu_status hip_pool_free(backend_stream *stream, void *memory) {
+    return TOGETHER(hipFreeAsync(memory, (hipStream_t)stream));
 }

@@ -22,10 +22,6 @@ static gpu_status allow_access(int ordinal, char *address, uint64_t size) {
     return cleared(hipMemSetAccess(address, size, &access, 1));
 }
 
-static gpu_status unmap(char *address, uint64_t size) {
-    return cleared(hipMemUnmap(address, size));
-}
-
 /* Registered memory is fine-grained: the GPU does not cache it, so signals show at once. */
 static gpu_status host_pin(char *host, uint64_t size) {
     return cleared(hipHostRegister(host, size, hipHostRegisterMapped));
@@ -64,15 +60,6 @@ static gpu_status pool_create(int ordinal, gpu_pool **pool) {
             hipMemPoolSetAttribute(created, hipMemPoolReuseAllowInternalDependencies, &may_wait));
     *pool = (gpu_pool *)created;
     return status;
-}
-
-static gpu_status pool_alloc(gpu_pool *pool, backend_stream *stream, uint64_t bytes,
-                             void **memory) {
-    return cleared(hipMallocFromPoolAsync(memory, bytes, (hipMemPool_t)pool, (hipStream_t)stream));
-}
-
-static gpu_status pool_free(backend_stream *stream, void *memory) {
-    return cleared(hipFreeAsync(memory, (hipStream_t)stream));
 }
 
 static gpu_status stream_create(backend_stream **stream) {
@@ -146,7 +133,7 @@ const gpu_runtime vendor_runtime = {
     .address_free = address_free,
     .map = hip_allocation_map,
     .allow_access = allow_access,
-    .unmap = unmap,
+    .unmap = hip_allocation_unmap,
     .host_pin = host_pin,
     .host_device_address = host_device_address,
     .host_unpin = host_unpin,
@@ -154,8 +141,8 @@ const gpu_runtime vendor_runtime = {
     .address_range = address_range,
     .ipc_close = ipc_close,
     .pool_create = pool_create,
-    .pool_alloc = pool_alloc,
-    .pool_free = pool_free,
+    .pool_alloc = hip_pool_alloc,
+    .pool_free = hip_pool_free,
     .stream_create = stream_create,
     .stream_destroy = stream_destroy,
     .stream_wait = stream_wait,

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <hip/hip_runtime_api.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -32,6 +33,22 @@ static bool is_gpu_memory(int fd) {
     return readlink(path, target, sizeof target - 1) > 0 && strstr(target, MEMORY_NAME);
 }
 
+/* ---- ROCm's table of allocation handles, which some of its calls use without its lock ---- */
+
+typedef enum table_use { WITH_LOCK = 1, WITHOUT_LOCK = 1 << 16 } table_use;
+
+/* The pause is for another thread to come in, if nothing keeps it out. */
+static void use_table(table_use use, const char *call) {
+    static atomic_int users;
+    const int others = atomic_fetch_add(&users, use);
+    if (others >= WITHOUT_LOCK || (others > 0 && use == WITHOUT_LOCK)) {
+        fprintf(stderr, "emulator: %s races with another thread for the table of handles\n", call);
+        abort();
+    }
+    usleep(1);
+    atomic_fetch_sub(&users, use);
+}
+
 /* ---- Virtual memory ---- */
 
 struct ihipMemGenericAllocationHandle {
@@ -52,6 +69,7 @@ hipError_t hipMemGetAllocationGranularity(size_t *granularity, const hipMemAlloc
 
 hipError_t hipMemCreate(hipMemGenericAllocationHandle_t *handle, size_t size,
                         const hipMemAllocationProp *prop, unsigned long long flags) {
+    use_table(WITH_LOCK, __func__);
     if (size == 0 || size % PAGE || prop->type != hipMemAllocationTypePinned ||
         prop->location.type != hipMemLocationTypeDevice)
         return emulator_fail(hipErrorInvalidValue);
@@ -62,6 +80,7 @@ hipError_t hipMemExportToShareableHandle(void *shareableHandle,
                                          hipMemGenericAllocationHandle_t handle,
                                          hipMemAllocationHandleType handleType,
                                          unsigned long long flags) {
+    use_table(WITHOUT_LOCK, __func__);
     if (emulated.old_driver) return emulator_fail(hipErrorNotSupported);
     const int fd = *(int *)shareableHandle = dup(handle->fd);
     return fd < 0 ? emulator_fail(hipErrorInvalidValue) : hipSuccess;
@@ -69,6 +88,7 @@ hipError_t hipMemExportToShareableHandle(void *shareableHandle,
 
 hipError_t hipMemImportFromShareableHandle(hipMemGenericAllocationHandle_t *handle, void *osHandle,
                                            hipMemAllocationHandleType shHandleType) {
+    use_table(WITHOUT_LOCK, __func__);
     if (emulated.old_driver) return emulator_fail(hipErrorNotSupported);
     int fd = (int)(uintptr_t)osHandle;
     if (emulated.rocm < FIRST_BY_VALUE) memcpy(&fd, osHandle, sizeof fd);
@@ -79,12 +99,14 @@ hipError_t hipMemImportFromShareableHandle(hipMemGenericAllocationHandle_t *hand
 
 hipError_t hipMemGetAllocationPropertiesFromHandle(hipMemAllocationProp *prop,
                                                    hipMemGenericAllocationHandle_t handle) {
+    use_table(WITHOUT_LOCK, __func__);
     *prop = (hipMemAllocationProp){.type = hipMemAllocationTypePinned,
                                    .location = {hipMemLocationTypeDevice, 0}};
     return hipSuccess;
 }
 
 hipError_t hipMemRelease(hipMemGenericAllocationHandle_t handle) {
+    use_table(WITH_LOCK, __func__);
     close(handle->fd);
     free(handle);
     return hipSuccess;
@@ -108,6 +130,7 @@ hipError_t hipMemAddressFree(void *devPtr, size_t size) {
 /* Like ROCm's, this does not compare the size with the allocation's. */
 hipError_t hipMemMap(void *ptr, size_t size, size_t offset, hipMemGenericAllocationHandle_t handle,
                      unsigned long long flags) {
+    use_table(WITH_LOCK, __func__);
     const void *mapped = mmap(ptr, size, PROT_NONE, MAP_SHARED | MAP_FIXED, handle->fd, 0);
     return mapped == ptr ? hipSuccess : emulator_fail(hipErrorInvalidValue);
 }
@@ -122,6 +145,7 @@ hipError_t hipMemSetAccess(void *ptr, size_t size, const hipMemAccessDesc *desc,
 }
 
 hipError_t hipMemUnmap(void *ptr, size_t size) {
+    use_table(WITH_LOCK, __func__);
     return map_nothing(ptr, size) == ptr ? hipSuccess : emulator_fail(hipErrorInvalidValue);
 }
 
@@ -247,6 +271,7 @@ hipError_t hipMemPoolSetAttribute(hipMemPool_t mem_pool, hipMemPoolAttr attr, vo
 
 hipError_t hipMallocFromPoolAsync(void **dev_ptr, size_t size, hipMemPool_t mem_pool,
                                   hipStream_t stream) {
+    use_table(WITH_LOCK, __func__);
     if (size > emulated.memory_bytes || posix_memalign(dev_ptr, SCRATCH_ALIGNMENT, size) != 0)
         return emulator_fail(hipErrorOutOfMemory);
     memset(*dev_ptr, 0xFF, size);
@@ -254,6 +279,7 @@ hipError_t hipMallocFromPoolAsync(void **dev_ptr, size_t size, hipMemPool_t mem_
 }
 
 hipError_t hipFreeAsync(void *dev_ptr, hipStream_t stream) {
+    use_table(WITH_LOCK, __func__);
     free(dev_ptr);
     return hipSuccess;
 }

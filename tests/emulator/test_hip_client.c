@@ -1,9 +1,10 @@
 /* The client's HIP driver, in what the conformance cases do not reach: a stream that rings a
- * doorbell, and the refusals. */
+ * doorbell, threads, and the refusals. */
 #include "client/ctl/private_daemon.h"
 #include "tests/emulator/emulator.h"
 
 #include <hip/hip_runtime_api.h>
+#include <pthread.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <string.h>
@@ -96,6 +97,32 @@ static void a_refused_mapping_leaves_no_last_error(void **state) {
     assert_ok(dcd_map(client, buffer, &address, &flags, &error));
 }
 
+static void *map_again_and_again(void *outcome) {
+    dcd_client *own = NULL;
+    dcd_buffer buffer;
+    void *address;
+    dcd_code code = dcd_connect(server.url.text, NULL, &own, NULL);
+    if (code == DCD_OK) code = dcd_alloc(own, DCD_MEMORY_DEVICE, BYTES, &buffer, NULL);
+    for (int round = 0; round < 50 && code == DCD_OK; round++) {
+        code = dcd_map(own, buffer, &address, NULL, NULL);
+        if (code == DCD_OK) code = dcd_unmap(own, buffer, NULL);
+    }
+    dcd_close(own);
+    *(dcd_code *)outcome = code;
+    return NULL;
+}
+
+/* The emulator aborts if ROCm's table of handles would be corrupted. */
+static void clients_of_one_process_may_map_at_once(void **state) {
+    (void)state;
+    pthread_t threads[4];
+    dcd_code outcomes[4];
+    for (int i = 0; i < 4; i++)
+        assert_ok(pthread_create(&threads[i], NULL, map_again_and_again, &outcomes[i]));
+    for (int i = 0; i < 4; i++) pthread_join(threads[i], NULL);
+    for (int i = 0; i < 4; i++) assert_ok(outcomes[i]);
+}
+
 static int start(void **state) {
     (void)state;
     return private_daemon_start(&server, (const char *[]){"--backend", "hip", NULL}, NULL) ||
@@ -113,6 +140,7 @@ int main(void) {
         cmocka_unit_test(a_refused_mapping_leaves_no_last_error), /* while no slab is mapped */
         cmocka_unit_test(a_stream_rings_a_doorbell_but_not_in_a_capture),
         cmocka_unit_test(only_whole_ranges_of_gpu_memory_are_imported),
+        cmocka_unit_test(clients_of_one_process_may_map_at_once),
     };
     return cmocka_run_group_tests(tests, start, stop);
 }

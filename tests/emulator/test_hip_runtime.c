@@ -1,9 +1,11 @@
-/* How the HIP back end treats a call that fails. */
+/* How the HIP back end calls its runtime: failures, and several threads at once. */
+#include "kernels/gpu/gpu.h"
 #include "kernels/hip/allocation.h"
 #include "kernels/hip/ops.h"
 #include "kernels/hip/status.h"
 #include "tests/emulator/emulator.h"
 
+#include <pthread.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <unistd.h>
@@ -59,6 +61,37 @@ static void a_failed_call_leaves_no_last_error(void **state) {
     assert_fails_without_trace(hip_launch_kernel(no_handle, (hip_grid){0}, NULL, NULL, NULL));
 }
 
+static void *churn_memory(void *failures) {
+    for (int round = 0; round < 50; round++) {
+        const uint64_t size = gpu.info.slab_unit;
+        slab_mapping created, adopted;
+        void *scratch;
+        if (gpu_slab_create(MEMORY_DEVICE, size, &created, NULL) ||
+            gpu_slab_adopt(MEMORY_DEVICE, dup(created.fd), size, &adopted, NULL) ||
+            vendor_runtime.pool_alloc(NULL, NULL, 1, &scratch) ||
+            vendor_runtime.pool_free(NULL, scratch)) {
+            ++*(int *)failures;
+            break;
+        }
+        gpu_slab_destroy(&created);
+        gpu_slab_destroy(&adopted);
+    }
+    return NULL;
+}
+
+/* The emulator aborts if ROCm's table of handles would be corrupted. */
+static void threads_may_get_memory_at_once(void **state) {
+    (void)state;
+    device_info device;
+    pthread_t threads[4];
+    int failures[COUNT_OF(threads)] = {0};
+    assert_int_equal(gpu_open(0, &device, NULL), DCD_OK);
+    for (size_t i = 0; i < COUNT_OF(threads); i++)
+        assert_int_equal(pthread_create(&threads[i], NULL, churn_memory, &failures[i]), 0);
+    for (size_t i = 0; i < COUNT_OF(threads); i++) pthread_join(threads[i], NULL);
+    for (size_t i = 0; i < COUNT_OF(threads); i++) assert_int_equal(failures[i], 0);
+}
+
 static void a_failed_probe_leaves_none_either(void **state) {
     (void)state;
     device_info device;
@@ -73,6 +106,7 @@ int main(void) {
         cmocka_unit_test(statuses_fall_into_their_classes),
         cmocka_unit_test(the_emulator_keeps_a_failure_until_it_is_read),
         cmocka_unit_test(a_failed_call_leaves_no_last_error),
+        cmocka_unit_test(threads_may_get_memory_at_once),
         cmocka_unit_test(a_failed_probe_leaves_none_either),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
