@@ -49,6 +49,16 @@ static dcd_code publish_part(dcd_client *client, const char *const *names,
     return request_complete(request, error);
 }
 
+/* `*accepted` counts the tensors of the parts that the daemon took. */
+static dcd_code publish_parts(dcd_client *client, const char *const *names,
+                              const dcd_tensor *tensors, size_t count, unsigned flags,
+                              size_t *accepted, dcd_error *error) {
+    *accepted = 0;
+    for (size_t next = 0; next < count; *accepted = next)
+        TRY(publish_part(client, names, tensors, count, flags, &next, error));
+    return DCD_OK;
+}
+
 dcd_code dcd_publish(dcd_client *client, const char *const *names, const dcd_tensor *tensors,
                      size_t count, unsigned flags, dcd_error *error) {
     TRY(client_check(client, error));
@@ -56,15 +66,11 @@ dcd_code dcd_publish(dcd_client *client, const char *const *names, const dcd_ten
         return fail(error, DCD_UNSUPPORTED, "unknown flags in %#x", flags);
     TRY(check_names(names, count, error));
     TRY(check_tensors(names, tensors, count, error));
-    dcd_code code = DCD_OK;
+    size_t accepted;
     pthread_mutex_lock(&client->publishing);
-    for (size_t next = 0, retries = 1; code == DCD_OK && next < count;) {
-        const bool follows_a_part = next > 0;
-        code = publish_part(client, names, tensors, count, flags, &next, error);
-        if (code != DCD_BAD_ARGUMENT || !follows_a_part || retries-- == 0) continue;
-        code = DCD_OK; /* a new engine does not have the earlier parts */
-        next = 0;
-    }
+    dcd_code code = publish_parts(client, names, tensors, count, flags, &accepted, error);
+    if (code == DCD_BAD_ARGUMENT && accepted > 0) /* a new engine does not have the earlier parts */
+        code = publish_parts(client, names, tensors, count, flags, &accepted, error);
     pthread_mutex_unlock(&client->publishing);
     return code;
 }

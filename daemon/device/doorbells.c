@@ -25,6 +25,11 @@ static void move_to_back(scheduler *s, doorbell *d, bool hot) {
     DL_APPEND(*list_of(s, d), d);
 }
 
+static void make_hot(scheduler *s, doorbell *d, uint64_t now) {
+    d->active_ns = now;
+    move_to_back(s, d, true);
+}
+
 static uint32_t clamped(uint64_t ns) { return ns < UINT32_MAX ? (uint32_t)ns : UINT32_MAX; }
 
 void doorbell_answer(scheduler *s, doorbell *d) {
@@ -128,14 +133,12 @@ void doorbell_start(const job *ring) { atomic_store(&ring->doorbell->page->start
 void doorbell_woken(scheduler *s, doorbell *d, uint64_t now) {
     char bytes[4096];
     recv(d->wake_fd, bytes, sizeof bytes, MSG_DONTWAIT);
-    d->active_ns = now;
-    move_to_back(s, d, true);
+    make_hot(s, d, now);
 }
 
-static bool has_rung(scheduler *s, doorbell *d) {
+static bool make_hot_if_rung(scheduler *s, doorbell *d) {
     if (d->rung_step || !atomic_load(&d->page->step)) return false;
-    d->active_ns = now_ns();
-    move_to_back(s, d, true);
+    make_hot(s, d, now_ns());
     return true;
 }
 
@@ -147,7 +150,7 @@ bool doorbells_sleep(scheduler *s, doorbell **polled) {
         DL_FOREACH (lists[i], d) {
             if (!atomic_load(&d->page->asleep)) atomic_store(&d->page->asleep, 1);
             if (atomic_load(&d->page->polled)) LL_PREPEND2(*polled, d, polled_next);
-            if (has_rung(s, d)) return false;
+            if (make_hot_if_rung(s, d)) return false;
         }
     }
     return true;
@@ -155,6 +158,6 @@ bool doorbells_sleep(scheduler *s, doorbell **polled) {
 
 bool doorbells_rang(scheduler *s, doorbell *polled) {
     for (doorbell *d = polled; d; d = d->polled_next)
-        if (has_rung(s, d)) return true;
+        if (make_hot_if_rung(s, d)) return true;
     return false;
 }

@@ -158,6 +158,9 @@ class Daemon:
         """The status and text of a page of --metrics."""
         return http_get(self.metrics_port(), path, method)
 
+    def wait_for_queued(self, count):
+        eventually(lambda: sum(client["queued"] for client in self.stats()["clients"]) == count)
+
     def wait_for_epoch(self, epoch):
         eventually(lambda: f"epoch {epoch}\n" in self.log())
 

@@ -81,7 +81,7 @@ def test_queued_transfers_leave_room_for_a_small_call(start_faulty, tmp_path):
     (tmp_path / "hang").touch()
     for reader, buffer in 2 * list(zip(readers, buffers, strict=True)):
         reader.submit("read", buffer=buffer, size=MIB)
-    eventually(lambda: sum(client["queued"] for client in daemon.stats()["clients"]) == 12)
+    daemon.wait_for_queued(12)
     with Client(daemon.url) as small:
         # Shapes are checked once the inline bytes have their room.
         tensors = {"src": inline(np.ones((1, 4), "f4")), "dst": inline(np.ones((1, 8), "f4"))}

@@ -12,16 +12,12 @@ from workloads import Counter, Doorbell
 pytestmark = pytest.mark.threads
 
 
-def await_queued(daemon, count):
-    eventually(lambda: sum(client["queued"] for client in daemon.stats()["clients"]) == count)
-
-
 def post_behind_a_hang(daemon, client, hang, count):
     counter = Counter(client)
     hang.touch()
     messages = [client.numbered("calls", calls=counter.calls) for _ in range(count)]
     replies = [client.post(message) for message in messages]
-    await_queued(daemon, count)
+    daemon.wait_for_queued(count)
     return counter, messages, replies
 
 
@@ -91,7 +87,7 @@ def test_a_deadline_counts_the_wait_for_the_next_engine(start_faulty, tmp_path, 
         client.post(message)
         bell.words[8 // 4] = deadline_us
         bell.ring(step)
-        await_queued(daemon, 2)
+        daemon.wait_for_queued(2)
         time.sleep(1)
         (tmp_path / "hang").unlink()
         daemon.wait_for_epoch(2)
