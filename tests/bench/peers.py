@@ -20,6 +20,7 @@ check. Of several kernels that an adapter yields, the fastest counts.
 import argparse
 import ctypes
 import json
+import os
 import runpy
 import sys
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ from typing import Any
 Launch = Callable[[int], object]
 Figures = dict[str, Any]
 
+BUILD = Path(os.environ.get("DECODED_BUILD", Path(__file__).resolve().parents[2] / "build"))
 MAX_DIMS = 6
 MESSAGE_SIZE = 508
 BAD_ARGUMENT = 1
@@ -192,8 +194,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--library",
         type=Path,
-        default=Path(__file__).resolve().parent / "../../build/lib/libdecoded_bench.so",
-        help="default: libdecoded_bench.so in this checkout's build/lib",
+        default=BUILD / "lib/libdecoded_bench.so",
+        help="default: libdecoded_bench.so in $DECODED_BUILD/lib, or this checkout's build/lib",
     )
     return parser.parse_args()
 
