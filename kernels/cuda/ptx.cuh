@@ -26,6 +26,9 @@ template <class T> DEVICE T lane_xor(T value, int mask) {
 template <class T> DEVICE T lane_read(T value, int lane) {
     return __shfl_sync(ALL_LANES, value, lane);
 }
+template <class T> DEVICE T *lane_read(T *pointer, int lane) {
+    return reinterpret_cast<T *>(lane_read(reinterpret_cast<uintptr_t>(pointer), lane));
+}
 // The lowest `distance` lanes get their own value.
 template <class T> DEVICE T lane_below(T value, int distance) {
     return __shfl_up_sync(ALL_LANES, value, distance);
@@ -111,6 +114,7 @@ DEVICE void arrive_expecting_in_block(uint32_t barrier, int bytes) {
 // In shared memory. A phase ends once all arrivals and all expected bytes have come; the first has
 // parity 0.
 struct Mbarrier {
+    static constexpr int MOST_TRIES = 1 << 20;
     uint64_t word;
 
     DEVICE void init(int arrivals) {
@@ -154,7 +158,13 @@ struct Mbarrier {
     DEVICE void wait(int parity) {
 #pragma unroll 1
         for (int tries = 0; !passed(parity); tries++)
-            if (tries > 1 << 20) asm volatile("exit;");
+            if (tries > MOST_TRIES) asm volatile("exit;");
+    }
+    // For use among running wgmma, which an exit would make ptxas serialise. It gives up instead.
+    DEVICE void wait_without_exit(int parity) {
+#pragma unroll 1
+        for (int tries = 0; !passed(parity) && tries <= MOST_TRIES; tries++) {
+        }
     }
 };
 
@@ -205,6 +215,14 @@ template <int SIZE> DEVICE void async_copy(uint32_t shared, const void *global) 
     else
         asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared), "l"(global)
                      : "memory");
+}
+// 16 bytes, as async_copy. Unless `wanted`, it writes zeros and reads nothing.
+DEVICE void async_copy_or_zeros(uint32_t shared, const void *global, bool wanted) {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+        :
+        : "r"(shared), "l"(global), "r"(uint32_t{wanted})
+        : "memory");
 }
 DEVICE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -286,6 +304,14 @@ DEVICE void load_matrices_transposed(uint32_t (&fragment)[4], uint32_t row) {
                  : "memory");
 }
 
+// The inverse of load_matrices.
+DEVICE void store_matrices(uint4 *row, const uint4 &words) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(shared_address(row)), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+                 : "memory");
+}
+
 // ---- Arithmetic. `Half` is __half or __nv_bfloat16 ----
 
 template <class Half> constexpr bool IS_BF16 = std::is_same_v<Half, __nv_bfloat16>;
@@ -350,6 +376,25 @@ template <uint32_t MASK> DEVICE uint32_t select_bits(uint32_t chosen, uint32_t o
     uint32_t bits;
     asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(bits) : "r"(chosen), "r"(other), "n"(MASK));
     return bits;
+}
+
+// Nibbles i and i + 4 as the f16 pair i, each 2^E2M1_AS_F16_EXPONENT times its value. Exact: e2m1's
+// exponent and mantissa become the low exponent bits and the top mantissa bit of an f16, subnormal
+// where e2m1 is. One select lines up the signs and magnitudes of two codes in each half of the
+// word.
+constexpr int E2M1_AS_F16_EXPONENT = -14;
+DEVICE uint4 e2m1x8_to_f16(uint32_t codes) {
+    constexpr uint32_t SIGNS = 0x80808080, KEEP = 0x8e008e00;
+    const uint32_t even = select_bits<SIGNS>(codes << 4, codes << 1);
+    const uint32_t odd = select_bits<SIGNS>(codes, codes >> 3);
+    return {even << 8 & KEEP, odd << 8 & KEEP, even & KEEP, odd & KEEP};
+}
+
+// Eight 16-bit values, paired as e2m1x8_to_f16 pairs its own.
+DEVICE uint4 pair_as_e2m1(uint4 eight) {
+    constexpr int LOW_HALVES = 0x5410, HIGH_HALVES = 0x7632;
+    return {__byte_perm(eight.x, eight.z, LOW_HALVES), __byte_perm(eight.x, eight.z, HIGH_HALVES),
+            __byte_perm(eight.y, eight.w, LOW_HALVES), __byte_perm(eight.y, eight.w, HIGH_HALVES)};
 }
 
 // Flushes subnormal results to zero.

@@ -13,7 +13,13 @@ BUILD = Path(os.environ.get("DECODED_BUILD", Path(__file__).resolve().parents[2]
 LIBRARY = BUILD / "lib/libdecoded_cuda.so"
 # NVIDIA's wheels, which ./dev installs, come before a toolkit.
 TOOLS = f"{sysconfig.get_path('purelib')}/nvidia/cu13/bin:{os.environ['PATH']}"
-FORMATS = ["bfloat16", "half", "Fp8E", "Fp8Ds", "Mxfp4"]  # as mangled names have them
+# Each kernel's copy and product, and its cache formats as mangled names have them.
+ATTENTION = {
+    "mla_narrow": ({"UBLKCP", "HMMA"}, ["bfloat16", "half", "Fp8E", "Fp8Ds"]),
+    "mla_mxfp4": ({"LDGSTS", "HGMMA"}, ["mxfp4"]),
+    "mla_wide": ({"UBLKCP", "HGMMA"}, ["Fp8E", "Fp8Ds", "Mxfp4"]),
+    "mla_dense": ({"LDGSTS", "HGMMA"}, ["bfloat16", "half"]),
+}
 
 pytestmark = [
     pytest.mark.skipif(not LIBRARY.exists(), reason="this build has no CUDA back end"),
@@ -32,13 +38,13 @@ def named(kernels, *parts):
     return chosen
 
 
-def test_every_format_is_loaded_in_bulk_and_multiplied_on_tensor_cores():
+def test_every_format_is_copied_asynchronously_and_multiplied_on_tensor_cores():
     listings = cuobjdump("--dump-sass").split("Function : ")[1:]
     instruction = re.compile(r"\*/ +(?:@!?\w+ )?([A-Z]\w+)")
     kernels = {text.split(maxsplit=1)[0]: set(instruction.findall(text)) for text in listings}
-    for cache in FORMATS:
-        assert all({"UBLKCP", "HMMA"} <= used for used in named(kernels, "mla_narrow", cache))
-        assert all({"UBLKCP", "HGMMA"} <= used for used in named(kernels, "mla_wide", cache))
+    for kernel, (needed, caches) in ATTENTION.items():
+        for cache in caches:
+            assert all(needed <= used for used in named(kernels, kernel, cache))
     assert all({"UTMALDG", "HMMA"} <= used for used in named(kernels, "gemv"))
 
 
@@ -46,7 +52,8 @@ def test_the_kernels_have_the_registers_that_their_designs_count_on():
     usage = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", cuobjdump("-res-usage"))
     registers = {name: int(count) for name, count, _ in usage}
     # An attention kernel's warps trade registers. With fewer to trade, some would wait for ever.
-    assert set(named(registers, "mla_narrow") + named(registers, "mla_wide")) == {128}
-    # The merge's 256 threads wait beside a narrow block, in the 16384 registers that it leaves.
+    assert {count for kernel in ATTENTION for count in named(registers, kernel)} == {128}
+    # The merge's 256 threads wait beside a narrow or mxfp4 block, in the 16384 registers that it leaves.
     assert max(named(registers, "mla_merge")) <= 64
-    assert set(named({name: int(stack) for name, _, stack in usage}, "gemv")) == {0}
+    stacks = {name: int(stack) for name, _, stack in usage}
+    assert set(named(stacks, "gemv") + named(stacks, "mla_dense")) == {0}

@@ -55,14 +55,13 @@ template <class Half> struct Interleaved : Plain<Half, LINE_BYTES * 2> {
     using Base = Plain<Half, LINE_BYTES * 2>;
 
     static DEVICE void widen(const typename Base::Raw &raw, uint32_t (&pairs)[Base::PAIRS]) {
-        constexpr int LOW_HALVES = 0x5410, HIGH_HALVES = 0x7632;
 #pragma unroll
         for (int i = 0; i < Base::PIECES; i++) {
-            const uint4 eight = raw.pieces[i];
-            pairs[4 * i] = __byte_perm(eight.x, eight.z, LOW_HALVES);
-            pairs[4 * i + 1] = __byte_perm(eight.x, eight.z, HIGH_HALVES);
-            pairs[4 * i + 2] = __byte_perm(eight.y, eight.w, LOW_HALVES);
-            pairs[4 * i + 3] = __byte_perm(eight.y, eight.w, HIGH_HALVES);
+            const uint4 four = pair_as_e2m1(raw.pieces[i]);
+            pairs[4 * i] = four.x;
+            pairs[4 * i + 1] = four.y;
+            pairs[4 * i + 2] = four.z;
+            pairs[4 * i + 3] = four.w;
         }
     }
 };
@@ -120,9 +119,7 @@ template <class HalfType> struct Nvfp4 {
             return __hmul2(two, __float2half2_rn(0x1p7f));
     }
 
-    // A code whose magnitude bits straddle the lowest exponent bits and the highest mantissa bit is
-    // its own value times 2^-126 as bf16, or 2^-14 as f16; the code for 0.5 is a subnormal in both.
-    // One select lines up the signs and magnitudes of two codes in each half of the word.
+    // bf16 goes the way of e2m1x8_to_f16, and makes each code its own value times 2^-126.
     static DEVICE void widen_eight(uint32_t codes, Half2 scale, uint32_t *pairs) {
         if constexpr (IS_BF16<Half>) {
             constexpr uint32_t SIGNS = 0x88008800, KEEP = 0x81c081c0;
@@ -133,13 +130,11 @@ template <class HalfType> struct Nvfp4 {
             pairs[2] = multiply(high << 4 & KEEP, scale);
             pairs[3] = multiply(high & KEEP, scale);
         } else {
-            constexpr uint32_t SIGNS = 0x80808080, KEEP = 0x8e008e00;
-            const uint32_t even = select_bits<SIGNS>(codes << 4, codes << 1);
-            const uint32_t odd = select_bits<SIGNS>(codes, codes >> 3);
-            pairs[0] = multiply(even << 8 & KEEP, scale);
-            pairs[1] = multiply(odd << 8 & KEEP, scale);
-            pairs[2] = multiply(even & KEEP, scale);
-            pairs[3] = multiply(odd & KEEP, scale);
+            const uint4 four = e2m1x8_to_f16(codes);
+            pairs[0] = multiply(four.x, scale);
+            pairs[1] = multiply(four.y, scale);
+            pairs[2] = multiply(four.z, scale);
+            pairs[3] = multiply(four.w, scale);
         }
     }
 

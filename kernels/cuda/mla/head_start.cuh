@@ -43,6 +43,22 @@ template <int WINDOW> class HeadStartCursor : Cursor<WINDOW> {
     bool unused;
 };
 
+// While the block plans, 128 threads warm the L2 with the indices
+// and queries that this team needs first if the lengths are equal. If not, some other team needs
+// them.
+DEVICE void prefetch_inputs(const Params &p, int thread) {
+    constexpr int LINE = 128, INDEX_LINES = 16;
+    const auto prefetch = [](const operand &tensor, const Stretch &share, int line) {
+        const int64_t offset = share.step * this_team() + line * LINE;
+        if (line * LINE < share.step + LINE && offset < share.span)
+            prefetch_l2(tensor.data + offset);
+    };
+    if (thread < INDEX_LINES)
+        prefetch(p.index, p.index_share, thread);
+    else
+        prefetch(p.q, p.q_share, thread - INDEX_LINES);
+}
+
 // wait_for_previous_grid, start_next_grid and Schedule::open in one, for all threads. A batch that
 // needs more than one window gets no head start.
 template <int WINDOW>

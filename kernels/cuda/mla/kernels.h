@@ -6,9 +6,13 @@
 
 namespace mla {
 
+constexpr int MOST_SHARED_BYTES = 227 * 1024; // of a block
+
 // `rows` is how many query rows usually share their cache rows. With batch_invariant it is the
 // number of heads, and the choice may depend on neither shape.tokens nor shape.batch.
 AttentionKernel narrow_kernel(const mla_decode_shape &shape);
+AttentionKernel dense_kernel(const mla_decode_shape &shape);
+AttentionKernel mxfp4_kernel();
 AttentionKernel wide_kernel(const mla_decode_shape &shape, int rows);
 
 } // namespace mla

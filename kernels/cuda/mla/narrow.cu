@@ -1,5 +1,5 @@
 // The attention kernel for few query rows, on mma.m16n8k16 with 16 query rows as its rows. It
-// serves every shape and format. docs/kernels/mla.md says why it has this shape.
+// serves every shape, and every format but mxfp4. docs/kernels/mla.md says why it has this shape.
 //
 // Warps 8 to 11 load (narrow_load.cuh). Warps 0 to 7 take each tile through three steps, with a
 // barrier after each of the first two:
@@ -14,6 +14,7 @@
 // narrow_formats.cuh says which bytes a thread holds.
 #include "kernels/cuda/mla/kernels.h"
 #include "kernels/cuda/mla/narrow_load.cuh"
+#include "kernels/cuda/mla/scores.cuh"
 #include "kernels/gpu/formats.cuh"
 #include "kernels/gpu/mla/results.cuh"
 
@@ -59,7 +60,7 @@ DEVICE float read_query_row(const char *row, dcd_dtype dtype, const Lane &at,
         pairs[i + 1] = two.y;
     };
     const uint32_t address = shared_address(row);
-    const int quarter = 128 * at.quarter, tail = MLA_VALUE + Format::tail_start(at);
+    const int quarter = 128 * at.quarter, tail = MLA_VALUE + tail_start(at);
     if (Format::WIDENED && dtype == DCD_E4M3) {
 #pragma unroll
         for (int run = 0; run < 4; run++) {
@@ -84,28 +85,23 @@ DEVICE float read_query_row(const char *row, dcd_dtype dtype, const Lane &at,
 
 // A row's scale goes into its weights, which are f16, relative to the largest scale so far. Like
 // the softmax's maximum, that reference only grows, and the sums shrink to match.
-template <int BLOCKS> class ValueScales {
+class ValueScales {
   public:
-    // Takes a lane's two tokens' scales for each block. Gives the factor for the earlier sums.
-    DEVICE float update(const float2 (&scales)[BLOCKS]) {
-        float largest = 0;
-#pragma unroll
-        for (const float2 &s : scales) largest = fmaxf(largest, fmaxf(fabsf(s.x), fabsf(s.y)));
+    // Takes a lane's two tokens' scales. Gives the factor for the earlier sums.
+    DEVICE float update(float2 scales) {
+        const float largest = fmaxf(0, fmaxf(fabsf(scales.x), fabsf(scales.y)));
         const int old = exponent;
         exponent = max(old, (__reduce_max_sync(ALL_LANES, __float_as_int(largest)) >> 23) - 133);
         const float down = power_of_two(-exponent);
-#pragma unroll
-        for (int i = 0; i < BLOCKS; i++)
-            pairs[i] = pack_pair<__half>(scales[i].x * down, scales[i].y * down);
+        own = pack_pair<__half>(scales.x * down, scales.y * down);
         return power_of_two(max(old - exponent, -127));
     }
 
     // Scales the A operand of tokens 16 step .. + 15.
-    DEVICE void apply(int block, int step, int t, uint32_t (&weights)[4]) const {
+    DEVICE void apply(int step, int t, uint32_t (&weights)[4]) const {
 #pragma unroll
         for (int i = 0; i < 4; i += 2) {
-            const uint32_t pair =
-                __shfl_sync(ALL_LANES, pairs[block], scale_lane_of(2 * step + i / 2, t));
+            const uint32_t pair = lane_read(own, 4 * (2 * step + i / 2) + t);
             weights[i] = multiply_f16_pairs(weights[i], pair);
             weights[i + 1] = multiply_f16_pairs(weights[i + 1], pair);
         }
@@ -115,7 +111,7 @@ template <int BLOCKS> class ValueScales {
 
   private:
     int exponent = -126; // scales over 2^exponent are below 2^7
-    uint32_t pairs[BLOCKS];
+    uint32_t own;
 };
 
 // ---- One piece ----
@@ -154,13 +150,10 @@ template <class Format> class Attention {
     DEVICE void add_tile(int stage_number, int visible) {
         const Stage &stage = s.stages[stage_number];
         typename Format::Values raw;
-        [[maybe_unused]] float2 row_scales[BLOCKS];
+        [[maybe_unused]] float2 row_scales;
         score(stage);
         Format::load_values(stage, at, raw);
-        if constexpr (SCALED) {
-#pragma unroll
-            for (int i = 0; i < BLOCKS; i++) row_scales[i] = Format::value_scales(stage, at, i);
-        }
+        if constexpr (SCALED) row_scales = Format::value_scales(stage, at);
         const uint32_t present = s.present[stage_number][own_token() / (TILE / LOAD_WARPS)];
         sync_compute_warps();
         if (threadIdx.x == 0) s.empty[stage_number].arrive();
@@ -202,7 +195,7 @@ template <class Format> class Attention {
             for (int run = 0; run < 2; run++) {
                 float columns[8];
 #pragma unroll
-                for (int i = 0; i < 8; i++) columns[i] = Format::result(sums, h, run, i);
+                for (int i = 0; i < 8; i++) columns[i] = sums[i][2 * h + run];
                 result.store(PARTIAL_GROUP * at.warp + Format::result_column(at, run), columns);
             }
             if (at.t == 0) result.finish(p, piece, row, at.warp, total.y);
@@ -213,8 +206,7 @@ template <class Format> class Attention {
 
   private:
     static constexpr int TILE = Format::TILE, OWN_TOKENS = TILE / 16;
-    static constexpr bool SCALED = Format::SCALE_BLOCKS > 0;
-    static constexpr int BLOCKS = SCALED ? Format::SCALE_BLOCKS : 1;
+    static constexpr bool SCALED = Format::SCALED;
     // Weights are 2^BOOST too large, which keeps small ones normal in f16 and cancels in the end.
     static constexpr int BOOST = IS_BF16<Half> ? 0 : 8;
 
@@ -227,7 +219,7 @@ template <class Format> class Attention {
     float to_log2[2];
     float top = LOWEST_SCORE, sum = 0;
     float sums[8][4] = {};
-    ValueScales<BLOCKS> value_scales;
+    ValueScales value_scales;
 
     DEVICE static int own_token() { return threadIdx.x % 16 * OWN_TOKENS; }
 
@@ -255,7 +247,7 @@ template <class Format> class Attention {
         }
         if (p.shape.capped) {
 #pragma unroll
-            for (float &score : x) score = tanhf(score * p.inverse_cap) * p.logit_cap * LOG2_E;
+            for (float &score : x) score = cap_score(p, score);
         }
         const float old_top = top;
 #pragma unroll
@@ -293,15 +285,10 @@ template <class Format> class Attention {
             uint32_t weights[4];
             load_matrices(weights,
                           shared_address(&s.weights[at.lane % 16][16 * step + at.lane / 16 * 8]));
+            if constexpr (SCALED) value_scales.apply(step, at.t, weights);
 #pragma unroll
-            for (int block = 0; block < BLOCKS; block++) {
-                uint32_t scaled[4] = {weights[0], weights[1], weights[2], weights[3]};
-                if constexpr (SCALED) value_scales.apply(block, step, at.t, scaled);
-#pragma unroll
-                for (int c = 8 / BLOCKS * block; c < 8 / BLOCKS * (block + 1); c++)
-                    mma_16x8x16<Half>(sums[c], scaled, values[2 * step][c],
-                                      values[2 * step + 1][c]);
-            }
+            for (int c = 0; c < 8; c++)
+                mma_16x8x16<Half>(sums[c], weights, values[2 * step][c], values[2 * step + 1][c]);
         }
     }
 };
@@ -344,10 +331,6 @@ template <class Format> DEVICE void load(const Params &p, NarrowShared<Format> &
     } while (s.schedule.template next_window<false>(p));
 }
 
-DEVICE float scalar_or_one(const operand &scalar, bool present) {
-    return present ? __int_as_float(read_once(entries_of(scalar))) : 1;
-}
-
 template <class Format>
 __global__ void __maxnreg__(LAUNCH_REGISTERS) mla_narrow(const __grid_constant__ Params p) {
     extern __shared__ __align__(128) char memory[];
@@ -361,7 +344,7 @@ __global__ void __maxnreg__(LAUNCH_REGISTERS) mla_narrow(const __grid_constant__
         load(p, s, warp - COMPUTE_WARPS);
     } else {
         grow_registers<COMPUTE_REGISTERS>();
-        const float value = scalar_or_one(p.cache.scale, p.shape.format == KV_FP8) * Format::UNIT;
+        const float value = scalar_or_one(p.cache.scale, p.shape.format == KV_FP8);
         const float q_scale = scalar_or_one(p.q_scale, p.q.dtype == DCD_E4M3);
         compute(p, s, warp, {value * q_scale * p.sm_scale * LOG2_E, value});
     }
@@ -382,8 +365,6 @@ AttentionKernel narrow_kernel(const mla_decode_shape &shape) {
         return describe<Plain<__half>>();
     case KV_FP8:
         return describe<Fp8>();
-    case KV_MXFP4:
-        return describe<Mxfp4>();
     default:
         return describe<Fp8Ds>();
     }

@@ -40,23 +40,19 @@ DEVICE int row_of(int token) {
     return (token & ~7) + odd * 4 + ((token >> 1 & 3) ^ odd * 2);
 }
 
+DEVICE int tail_start(const Lane &at) { return 16 * at.quarter + 4 * at.t; }
+
 // What a format has unless it says otherwise.
 struct FormatDefaults {
-    using Half = __half;                   // the operands' type
-    static constexpr bool WIDENED = true;  // the query's type is not the cache's
-    static constexpr int SCALE_BLOCKS = 0; // row scales that a warp's 64 columns span
-    static constexpr bool SCALE_TENSOR = false;
-    static constexpr float UNIT = 1; // what the widened values must be multiplied by
+    using Half = __half;                  // the operands' type
+    static constexpr bool WIDENED = true; // the query's type is not the cache's
+    static constexpr bool SCALED = false; // rows have scales of their own
 
     DEVICE static int run_start(const Lane &at, int run) { return 32 * run + 8 * at.t; }
-    DEVICE static int tail_start(const Lane &at) { return 16 * at.quarter + 4 * at.t; }
     DEVICE static void arrange(Query &) {}
 
     // A thread's results for row g + 8 h are two runs of eight columns.
     DEVICE static int result_column(const Lane &at, int run) { return 16 * at.t + 8 * run; }
-    DEVICE static float result(const float (&sums)[8][4], int h, int run, int i) {
-        return sums[i][2 * h + run];
-    }
 };
 
 // ---- bf16 and f16 ----
@@ -189,14 +185,10 @@ struct Fp8 : E4m3Rows<608> {
     }
 };
 
-// The two tokens, 2 i and 2 i + 1, whose row scales a lane holds; and the lane that holds those of
-// pair t of a group of eight. In this order a thread's key scales are adjacent.
-DEVICE int scale_pair_of(int lane) { return (lane & 16) + lane % 4 * 4 + lane / 4 % 4; }
-DEVICE int scale_lane_of(int group, int t) { return group / 4 * 16 + 4 * t + group % 4; }
-
 // A warp's quarter of the key is one scale's 128 values, so its sums are scaled in fp32.
 struct Fp8Ds : E4m3Rows<672> {
-    static constexpr int ROW_BYTES = MLA_FP8_DS_BYTES, SCALE_BLOCKS = 1;
+    static constexpr int ROW_BYTES = MLA_FP8_DS_BYTES;
+    static constexpr bool SCALED = true;
     static constexpr int SCALES_AT = MLA_VALUE, TAIL_AT = MLA_VALUE + 16;
 
     DEVICE static float scale_of(const Stage &stage, int token, int block) {
@@ -228,123 +220,9 @@ struct Fp8Ds : E4m3Rows<672> {
         }
     }
 
-    DEVICE static float2 value_scales(const Stage &stage, const Lane &at, int) {
-        const int token = 2 * scale_pair_of(at.lane);
+    DEVICE static float2 value_scales(const Stage &stage, const Lane &at) {
+        const int token = 2 * at.lane;
         return {scale_of(stage, token, at.warp / 2), scale_of(stage, token + 1, at.warp / 2)};
-    }
-};
-
-// ---- mxfp4 ----
-
-// Nibbles i and i + 4 as the f16 pair i, each 2^-14 times its value. Exact: e2m1's exponent and
-// mantissa become the low exponent bits and the top mantissa bit of an f16, subnormal where e2m1
-// is. One select lines up the signs and magnitudes of two codes in each half of the word.
-DEVICE uint4 e2m1x8_to_f16(uint32_t codes) {
-    constexpr uint32_t SIGNS = 0x80808080, KEEP = 0x8e008e00;
-    const uint32_t even = select_bits<SIGNS>(codes << 4, codes << 1);
-    const uint32_t odd = select_bits<SIGNS>(codes, codes >> 3);
-    return {even << 8 & KEEP, odd << 8 & KEEP, even & KEEP, odd & KEEP};
-}
-
-// Each run of the keys is one scale's 32 values across the four t, so its sums are scaled in fp32.
-struct Mxfp4 : FormatDefaults {
-    static constexpr int ROW_BYTES = MLA_MXFP4_BYTES, PITCH = 304, TILE = 64, STAGES = 3;
-    static constexpr int SCALE_BLOCKS = 2;
-    static constexpr bool SCALE_TENSOR = true;
-    static constexpr float UNIT = 1 << 14;
-
-    struct Stage {
-        char rows[TILE][PITCH];
-        float scales[MLA_MXFP4_SCALES][TILE]; // in the order of scale_slot
-    };
-    using Values = uint32_t[TILE / 8][2];
-
-    DEVICE static int scale_slot(int token) {
-        return 2 * scale_lane_of(token / 8, token / 2 % 4) + token % 2;
-    }
-
-    DEVICE static int tail_start(const Lane &at) {
-        return at.quarter / 2 * 32 + 8 * at.t + at.quarter % 2 * 4;
-    }
-
-    // Pairs the query's values as e2m1x8_to_f16 pairs the key's.
-    DEVICE static void arrange(Query &q) {
-        const auto interleave = [](uint32_t a, uint32_t b, uint32_t &lows, uint32_t &highs) {
-            lows = __byte_perm(a, b, 0x5410);
-            highs = __byte_perm(a, b, 0x7632);
-        };
-        const Query old = q;
-#pragma unroll
-        for (int h = 0; h < 2; h++) {
-#pragma unroll
-            for (int i = 0; i < 8; i++)
-                interleave(old.step[i & ~1][h + i % 2 * 2], old.step[i | 1][h + i % 2 * 2],
-                           q.step[i][h], q.step[i][h + 2]);
-            interleave(old.step[8][h], old.step[8][h + 2], q.step[8][h], q.step[8][h + 2]);
-        }
-    }
-
-    DEVICE static void score(const Stage &stage, const Lane &at, const Query &q,
-                             float (&scores)[TILE / 16][4]) {
-        const int first = TILE / 2 * at.half;
-#pragma unroll
-        for (int run = 0; run < 5; run++) {
-            const int block = run < 4 ? 4 * at.quarter + run : 16 + at.quarter / 2;
-            uint32_t codes[4];
-            load_matrices(codes, shared_address(&stage.rows[first + row_of(at.lane)][16 * block]));
-            const auto *scales =
-                reinterpret_cast<const float4 *>(&stage.scales[block][first + 8 * at.t]);
-            const float4 low = scales[0], high = scales[1];
-            const float scale[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-            for (int j = 0; j < 4; j++) {
-                float sums[4] = {};
-                if (run < 4) {
-                    const uint4 key = e2m1x8_to_f16(codes[j]);
-                    mma_16x8x16<__half>(sums, q.step[2 * run], key.x, key.y);
-                    mma_16x8x16<__half>(sums, q.step[2 * run + 1], key.z, key.w);
-                } else {
-                    const uint32_t spread = at.quarter % 2 ? 0x3322 : 0x1100;
-                    const uint4 key = e2m1x8_to_f16(__byte_perm(codes[j], 0, spread));
-                    mma_16x8x16<__half>(sums, q.step[8], key.x, key.y);
-                }
-#pragma unroll
-                for (int i = 0; i < 4; i++) scores[j][i] += sums[i] * scale[2 * j + i % 2];
-            }
-        }
-    }
-
-    // Transposing 16-bit units leaves a thread four columns of each of the warp's two blocks.
-    DEVICE static void load_values(const Stage &stage, const Lane &at, Values &raw) {
-        const uint32_t first =
-            shared_address(&stage.rows[row_of(at.lane % 16)][32 * at.warp + at.lane / 16 * 16]);
-#pragma unroll
-        for (int j = 0; j < TILE / 8; j += 2) {
-            uint32_t codes[4];
-            load_matrices_transposed(codes, first + 8 * j * PITCH);
-#pragma unroll
-            for (int i = 0; i < 4; i++) raw[j + i % 2][i / 2] = codes[i];
-        }
-    }
-
-    DEVICE static void widen(const uint32_t (&raw)[2], uint32_t (&pairs)[8]) {
-#pragma unroll
-        for (int block = 0; block < 2; block++) {
-            const uint4 wide = e2m1x8_to_f16(raw[block]);
-            pairs[4 * block] = wide.x;
-            pairs[4 * block + 1] = wide.y;
-            pairs[4 * block + 2] = wide.z;
-            pairs[4 * block + 3] = wide.w;
-        }
-    }
-
-    DEVICE static float2 value_scales(const Stage &stage, const Lane &at, int block) {
-        return reinterpret_cast<const float2 *>(stage.scales[2 * at.warp + block])[at.lane];
-    }
-
-    DEVICE static int result_column(const Lane &at, int run) { return 32 * run + 8 * at.t; }
-    DEVICE static float result(const float (&sums)[8][4], int h, int run, int i) {
-        return sums[4 * run + i % 4][2 * h + i / 4];
     }
 };
 

@@ -33,68 +33,12 @@ template <class Format> struct alignas(128) NarrowShared {
 
     DEVICE void init_barriers() {
         for (int i = 0; i < STAGES; i++) {
-            full[i].init(Format::SCALE_TENSOR ? 2 * LOAD_WARPS : LOAD_WARPS);
+            full[i].init(LOAD_WARPS);
             empty[i].init(1);
         }
         q_full.init(LOAD_WARPS);
         q_empty.init(COMPUTE_WARPS);
         fence_async_proxy();
-    }
-};
-
-// While the block plans, the loading threads warm the L2 with the indices
-// and queries that this team needs first if the lengths are equal. If not, some other team needs
-// them.
-DEVICE void prefetch_inputs(const Params &p, int thread) {
-    constexpr int LINE = 128, INDEX_LINES = 16;
-    const auto prefetch = [](const operand &tensor, const Stretch &share, int line) {
-        const int64_t offset = share.step * this_team() + line * LINE;
-        if (line * LINE < share.step + LINE && offset < share.span)
-            prefetch_l2(tensor.data + offset);
-    };
-    if (thread < INDEX_LINES)
-        prefetch(p.index, p.index_share, thread);
-    else
-        prefetch(p.q, p.q_share, thread - INDEX_LINES);
-}
-
-// The 18 scales of an mxfp4 row, read as four words and the two bytes before or after them.
-class RowScales {
-  public:
-    DEVICE void load(const char *row) {
-        const auto *bytes = reinterpret_cast<const uint8_t *>(row);
-        const uint32_t misalignment = reinterpret_cast<uintptr_t>(row) % 4;
-        if (misalignment % 2 == 0) {
-            words_at = static_cast<int>(misalignment);
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                words[i] = __ldg(reinterpret_cast<const uint32_t *>(bytes + words_at) + i);
-            words[4] = __ldg(reinterpret_cast<const uint16_t *>(bytes + pair_at()));
-        } else {
-#pragma unroll
-            for (int i = 0; i < MLA_MXFP4_SCALES; i++)
-                words[i / 4] |= uint32_t{__ldg(bytes + i)} << i % 4 * 8;
-        }
-    }
-
-    DEVICE void store(Mxfp4::Stage &stage, int token) const {
-#pragma unroll
-        for (int i = 0; i < MLA_MXFP4_SCALES; i++) {
-            const int block = i < 16 ? words_at + i : pair_at() + i - 16;
-            stage.scales[block][Mxfp4::scale_slot(token)] = decode(words[i / 4] >> i % 4 * 8 & 255);
-        }
-    }
-
-  private:
-    uint32_t words[5] = {};
-    int words_at = 0;
-
-    DEVICE int pair_at() const { return words_at == 0 ? 16 : 0; }
-
-    // Code 0 is a subnormal float, and code 255 an infinity that the multiplication makes NaN.
-    DEVICE static float decode(uint32_t code) {
-        const float power = __uint_as_float(max(code << 23, 1u << 22));
-        return fmaf(power, 0, power);
     }
 };
 
@@ -146,15 +90,11 @@ template <class Format> class Loader {
     }
 
     DEVICE void load_round(CacheRow row, int tiles) {
-        [[maybe_unused]] RowScales scales;
-        if constexpr (Format::SCALE_TENSOR)
-            if (row.exists()) scales.load(row.in(p.cache.scale));
         const char *source = row.in(p.cache.kv);
         const uint32_t existing = __ballot_sync(ALL_LANES, row.exists());
         // Early eviction keeps the partials in the L2. With few of them it costs up to 2%.
         const uint64_t policy =
             p.shape.batch < p.split.teams ? evict_first_policy() : evict_normal_policy();
-        [[maybe_unused]] int own_stage = -1;
 #pragma unroll 1
         for (int tile = 0; tile < tiles; tile++, ring.advance()) {
             const uint32_t present = existing >> tile * OWN_ROWS & ((1u << OWN_ROWS) - 1);
@@ -169,14 +109,7 @@ template <class Format> class Loader {
             }
             if (mine && row.exists())
                 bulk_copy(target, source, Format::ROW_BYTES, s.full[ring.slot], policy);
-            if (mine) own_stage = ring.slot;
             __syncwarp();
-        }
-        // The scales take as long to come as the rows, so they are awaited last.
-        if constexpr (Format::SCALE_TENSOR) {
-            if (own_stage >= 0) scales.store(s.stages[own_stage], token);
-            __syncwarp();
-            if (own_stage >= 0 && lane % OWN_ROWS == 0) s.full[own_stage].arrive();
         }
     }
 

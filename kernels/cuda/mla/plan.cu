@@ -15,9 +15,14 @@ dcd_code prepare(Kernel kernel, const device_info *device, dcd_error *error) {
 }
 
 AttentionKernel choose_kernel(const mla_decode_shape &shape) {
-    const AttentionKernel narrow = narrow_kernel(shape);
     const int rows = usual_rows(shape);
+    if (shape.format == KV_MXFP4) { // two of its blocks are still faster than one wide one
+        const AttentionKernel few = mxfp4_kernel();
+        return rows <= 2 * few.block_rows ? few : wide_kernel(shape, rows);
+    }
+    const AttentionKernel narrow = narrow_kernel(shape);
     if (rows <= narrow.block_rows) return narrow;
+    if (shape.format == KV_BF16 || shape.format == KV_F16) return dense_kernel(shape);
     const AttentionKernel wide = wide_kernel(shape, rows);
     return wide.kernel ? wide : narrow;
 }

@@ -1,14 +1,12 @@
-// The attention kernel for many query rows, on wgmma.
+// The attention kernel for many query rows on a quantised cache, on wgmma.
 //
 // Both products are transposed, so that the cache is wgmma's A operand: it goes from raw rows in
 // shared memory through registers, where it is widened, and the query rows are the N dimension.
 //
-//                 tiles of 64 raw rows               weights, 64 tokens x ROWS
-//     loader  -------------------------->  scorer  ---------------------------->  accumulators
-//       ^                                  keys x queries,                        values' x
-//       weights, |                                  softmax                                256
-//       columns each
-//       +-------------------------------  16 rows are free  <-------------------------+
+//             64 raw rows                    weights, 64 tokens x ROWS
+//     loader  ----------->  scorer  ---------------------------------------->  accumulators
+//       ^                                                                           |
+//       +-------------------------------  16 rows are free  ------------------------+
 //
 // Each role is a warpgroup with a file of its own, which says what its lanes hold.
 #include "kernels/cuda/mla/kernels.h"
@@ -20,7 +18,7 @@ namespace mla {
 namespace wide {
 namespace {
 
-constexpr int THREADS = 4 * GROUP_THREADS, SHARED_LIMIT = 227 * 1024;
+constexpr int THREADS = 4 * GROUP_THREADS;
 constexpr int SCORER_REGISTERS = 120, LOADER_REGISTERS = 40, ACCUMULATOR_REGISTERS = 176;
 
 template <class S>
@@ -47,7 +45,7 @@ __global__ void __launch_bounds__(THREADS, 1) mla_wide(const __grid_constant__ P
 
 template <class Format, int ROWS> AttentionKernel variant() {
     using S = Shared<Format, ROWS>;
-    static_assert(sizeof(S) <= SHARED_LIMIT);
+    static_assert(sizeof(S) <= MOST_SHARED_BYTES);
     return {mla_wide<S>, THREADS, sizeof(S), ROWS, TILE_SHIFT};
 }
 
@@ -62,19 +60,16 @@ template <class Format> AttentionKernel for_rows(int rows) {
 AttentionKernel wide_kernel(const mla_decode_shape &shape, int rows) {
     using namespace wide;
     switch (shape.format) {
-    case KV_BF16:
-        return for_rows<Dense<__nv_bfloat16>>(rows);
     case KV_FP8:
         return for_rows<Fp8>(rows);
-    case KV_F16:
-        return for_rows<Dense<__half>>(rows);
     case KV_MXFP4:
-        return for_rows<Mxfp4>(rows);
+        return variant<Mxfp4, 64>();
     case KV_FP8_DS:
         // Its bf16 columns take no f16 query, and its f16 factors are too coarse for an f16 result.
         return shape.q_dtype == DCD_F16 ? AttentionKernel{} : for_rows<Fp8Ds>(rows);
+    default:
+        return {};
     }
-    return {};
 }
 
 } // namespace mla

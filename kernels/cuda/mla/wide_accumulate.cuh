@@ -2,8 +2,7 @@
 //
 // Their eight warps own 64 columns each. Lane 4 g + t holds columns 8 g to 8 g + 7 of those, two in
 // each of four wgmma, for query rows 2 t and 2 t + 1 of each eight. Of a step's tokens it loads t,
-// t + 4, t + 8 and t + 12. With a dense cache, ldmatrix gives it column g of each eight instead,
-// and the results are transposed at the end.
+// t + 4, t + 8 and t + 12.
 #ifndef DECODED_KERNELS_CUDA_MLA_WIDE_ACCUMULATE_CUH
 #define DECODED_KERNELS_CUDA_MLA_WIDE_ACCUMULATE_CUH
 
@@ -42,7 +41,7 @@ template <class S> class Accumulator : Place {
     S &s;
     const int column;
     Ring<S::STAGES> tiles;
-    Ring<S::MESSAGES> messages;
+    Ring<MESSAGES> messages;
     float sums[4][2 * MY_ROWS];
     alignas(8) __half2 factors[2];
 
@@ -66,31 +65,22 @@ template <class S> class Accumulator : Place {
             const __half *mine = s.scales[tiles.slot].value_factor[block] + STEP * step + 4 * t;
             reinterpret_cast<uint2 &>(factors) = load_shared_8(shared_address(mine));
         }
-        if constexpr (!S::DENSE) {
-            const uint32_t first = shared_address(s.tiles[tiles.slot]) + S::row_offset(t);
+        const uint32_t first = shared_address(s.tiles[tiles.slot]) + S::row_offset(t);
 #pragma unroll
-            for (int u = 0; u < 4; u++)
-                raw[u] = Format::load_values(first + S::row_offset(STEP * step + 4 * u), column);
-        }
+        for (int u = 0; u < 4; u++)
+            raw[u] = Format::load_values(first + S::row_offset(STEP * step + 4 * u), column);
     }
 
-    DEVICE void widen_part(const Raw (&raw)[4], int step, int part, uint32_t (&values)[4]) const {
-        if constexpr (S::DENSE) {
-            const uint32_t line = shared_address(s.tiles[tiles.slot]) +
-                                  S::row_offset(lane / 16 * 8 + lane % 8) + 2 * (column - 8 * g) +
-                                  lane / 8 % 2 * 16;
-            load_matrices_transposed(values, line + S::row_offset(STEP * step) + 32 * part);
-        } else {
+    DEVICE void widen_part(const Raw (&raw)[4], int part, uint32_t (&values)[4]) const {
 #pragma unroll
-            for (int h = 0; h < 2; h++) {
-                uint2 pairs = Format::widen_values(raw[2 * h], raw[2 * h + 1], part);
-                if constexpr (S::SCALED) {
-                    multiply(pairs.x, factors[h]);
-                    multiply(pairs.y, factors[h]);
-                }
-                values[2 * h] = pairs.x;
-                values[2 * h + 1] = pairs.y;
+        for (int h = 0; h < 2; h++) {
+            uint2 pairs = Format::widen_values(raw[2 * h], raw[2 * h + 1], part);
+            if constexpr (S::SCALED) {
+                multiply(pairs.x, factors[h]);
+                multiply(pairs.y, factors[h]);
             }
+            values[2 * h] = pairs.x;
+            values[2 * h + 1] = pairs.y;
         }
         pin(values);
     }
@@ -108,12 +98,12 @@ template <class S> class Accumulator : Place {
 #pragma unroll
             for (int first = 0; first < 4; first += BATCH) {
 #pragma unroll
-                for (int m = first; m < first + BATCH; m++) widen_part(raw, step, m, values[m]);
+                for (int m = first; m < first + BATCH; m++) widen_part(raw, m, values[m]);
                 wgmma_begin();
 #pragma unroll
                 for (int m = first; m < first + BATCH; m++)
-                    wgmma<typename Format::Half, Lines::ALONG_N>(sums[m], values[m],
-                                                                 advance<ROWS>(weights, step));
+                    wgmma<__half, Lines::ACROSS_K>(sums[m], values[m],
+                                                   advance<ROWS>(weights, step));
                 wgmma_commit();
                 if (first + BATCH == 4) {
                     if (step + 1 < STEPS) load_step(raw, step + 1);
@@ -128,23 +118,6 @@ template <class S> class Accumulator : Place {
         tiles.advance();
     }
 
-    // Exchanges x[c] of lane group g with x[g] of lane group c.
-    DEVICE void transpose(float (&x)[8]) const {
-#pragma unroll
-        for (int round = 0; round < 3; round++) {
-            const int bit = 1 << round;
-            const bool upper = g & bit;
-#pragma unroll
-            for (int c = 0; c < 8; c++) {
-                if (c & bit) continue;
-                const float low = x[c], high = x[c | bit];
-                const float taken = __shfl_xor_sync(ALL_LANES, upper ? low : high, 4 * bit);
-                x[c] = upper ? taken : low;
-                x[c | bit] = upper ? high : taken;
-            }
-        }
-    }
-
     DEVICE void store_results() {
         const auto &end = s.messages[messages.slot].end;
 #pragma unroll
@@ -155,7 +128,6 @@ template <class S> class Accumulator : Place {
                 x[c] = sum(i, c);
                 bound = fmaxf(bound, fabsf(x[c]));
             }
-            if constexpr (S::DENSE) transpose(x);
             if (!end.piece.whole) {
 #pragma unroll
                 for (int distance = 4; distance < WARP_SIZE; distance *= 2)

@@ -1,9 +1,9 @@
 // The cache formats as the wide kernel reads them: from raw rows in shared memory to pairs of
-// 16-bit values in registers, exactly and before any scale.
+// f16 values in registers, exactly and before any scale.
 //
 // Keys come in chunks of 64 columns, of which lane t of each four takes 16 as eight pairs. Which
 // columns share a pair does not matter so long as the query's do too: `key_column` says where the
-// lane's two runs of eight begin, and `order` puts a run of the query in the format's order.
+// lane's runs of eight begin, and `order` puts a run of the query in the format's order.
 // Values come eight columns at a time from two tokens, and are widened in four parts: part i is
 // two pairs, columns 2 i and 2 i + 1 of both tokens.
 #ifndef DECODED_KERNELS_CUDA_MLA_WIDE_FORMATS_CUH
@@ -38,21 +38,12 @@ DEVICE void multiply(uint32_t &pair, __half2 factor) {
     reinterpret_cast<__half2 &>(pair) *= factor;
 }
 
-// Needs no widening.
-template <class Stored> struct Dense {
-    using Half = Stored;
-    struct RawValues {};
-    static constexpr kv_format ID = IS_BF16<Half> ? KV_BF16 : KV_F16;
-    static constexpr int ROW_BYTES = 2 * MLA_KEY, VALUE_SCALES = 0;
-};
-
 struct Fp8 {
-    using Half = __half;
     using RawValues = uint2;
     static constexpr kv_format ID = KV_FP8;
     static constexpr int ROW_BYTES = MLA_KEY, VALUE_SCALES = 0;
 
-    DEVICE static int key_column(int t, int run) { return 16 * t + 8 * run; }
+    DEVICE static int key_column(int t, int run) { return run / 2 * CHUNK + 16 * t + run % 2 * 8; }
     DEVICE static uint4 order(uint4 run) { return run; }
     DEVICE static uint4 load_keys(uint32_t row, int chunk, int t) {
         return load_shared_16(row + CHUNK * chunk + key_column(t, 0));
@@ -88,7 +79,6 @@ struct Fp8Ds : Fp8 {
 // Gives each value times 2^WIDENED_EXPONENT: with its sign moved to bit 7 and its other bits to
 // 4..2, a nibble is the e4m3 code of that, the subnormal one included.
 struct Mxfp4 {
-    using Half = __half;
     using RawValues = uint32_t;
     static constexpr kv_format ID = KV_MXFP4;
     static constexpr int ROW_BYTES = MLA_MXFP4_BYTES, VALUE_SCALES = 16, WIDENED_EXPONENT = -6;

@@ -68,16 +68,12 @@ template <class S> class Loader : Place {
     Ring<S::STAGES> ring;
 
     DEVICE void load_piece(const Piece &piece) {
-        auto fetch = [&](int at) {
-            return at < piece.count ? piece.list.fetch(p, piece.begin + at) : 0;
-        };
-        int entry = fetch(token);
+        int entry = piece.fetch(p, token);
         prefetch_queries(piece);
 #pragma unroll 1
         for (int at = token; at - token < piece.count; at += TILE) {
-            CacheRow row = {-1, 0};
-            if (at < piece.count) row = piece.list.locate(p, piece.begin + at, entry);
-            entry = fetch(at + TILE);
+            const CacheRow row = piece.locate(p, at, entry);
+            entry = piece.fetch(p, at + TILE);
             load_step(row);
         }
     }

@@ -1,15 +1,13 @@
 // The wide kernel's scorer: a tile's keys times the queries, then the softmax.
 //
 // Lane 4 g + t of warp w holds tokens 16 w + g and 16 w + g + 8, and of each eight query rows the
-// rows 2 t and 2 t + 1. A row's maximum would take a reduction over 32 lanes in four warps, so the
-// weights are taken against a reference that moves only when one of them would overflow f16. In
-// all other tiles the softmax costs one vote and no shuffle, and nothing is rescaled.
+// rows 2 t and 2 t + 1. A tile in which no reference moves (see weights.cuh) costs one vote and no
+// shuffle.
 #ifndef DECODED_KERNELS_CUDA_MLA_WIDE_SCORE_CUH
 #define DECODED_KERNELS_CUDA_MLA_WIDE_SCORE_CUH
 
-#include "kernels/cuda/mla/wide_query.cuh"
-
-#include <cfloat>
+#include "kernels/cuda/mla/query.cuh"
+#include "kernels/cuda/mla/wide_shared.cuh"
 
 namespace mla::wide {
 
@@ -28,29 +26,19 @@ template <class S> class Scorer : Place {
 
   private:
     using Format = typename S::Format;
-    using Half = typename Format::Half;
     static constexpr int ROWS = S::ROWS, MY_ROWS = ROWS / 4, BARRIER = 1;
-    // A new reference gives the row's largest weight this exponent; it may then grow to the limit.
-    // bf16 weights need no headroom below, and its large values would overflow the sums.
-    static constexpr float FRESH_EXPONENT = IS_BF16<Half> ? 0 : 6;
-    static constexpr float EXPONENT_LIMIT = IS_BF16<Half> ? 8 : 15;
-    // A weight may be near 2^120 where it offsets its token's scale, so their sum is kept smaller.
-    static constexpr int SUM_SHIFT = S::SCALED ? 12 : 0;
-    static constexpr float SUM_UNIT = 1.0f / (1 << SUM_SHIFT);
 
     const Params &p;
     S &s;
     Ring<S::STAGES> tiles;
-    Ring<S::MESSAGES> messages;
+    Ring<MESSAGES> messages;
     float scores[2 * MY_ROWS], sums[MY_ROWS];
     float2 power[2]; // of each token's key and value; see TileScales
 
     DEVICE int token(int h) const { return STEP * warp + 8 * h + g; }
     DEVICE int row(int i) const { return i / 2 * 8 + 2 * t + i % 2; }
     DEVICE float &score(int h, int i) { return scores[i / 2 * 4 + 2 * h + i % 2]; }
-    DEVICE float value_exponent(int h) const {
-        return S::SCALED ? (__float_as_int(power[h].y) >> 23) - 127 : 0;
-    }
+    DEVICE float value_exponent(int h) const { return S::SCALED ? exponent_of(power[h].y) : 0; }
     DEVICE void sync() const { named_barrier_sync(BARRIER, GROUP_THREADS); }
 
     DEVICE void score_piece(const Piece &piece) {
@@ -61,10 +49,7 @@ template <class S> class Scorer : Place {
 #pragma unroll 1
         for (int left = piece.count; left > 0; left -= TILE, tiles.advance()) {
             s.tile_full[tiles.slot].wait(tiles.parity);
-            if constexpr (S::DENSE)
-                multiply_dense_keys();
-            else
-                widen_and_multiply_keys();
+            multiply_keys();
             to_logits();
             if (left < TILE + MAX_REQUEST_TOKENS) hide_later_tokens(left);
             write_weights();
@@ -92,27 +77,15 @@ template <class S> class Scorer : Place {
 #pragma unroll 1
         for (int block = warp; block < ROWS / 8; block += GROUP_WARPS) {
             // Spare rows repeat the last one, and their results are dropped.
-            const int row = 8 * block + (S::DENSE ? lane % 8 : g);
+            const int row = 8 * block + g;
             const int source = min(row, piece.rows - 1);
             const char *query = query_at(p, piece.first_row + source);
-            float undo = 1;
-            if constexpr (S::DENSE) {
-#pragma unroll
-                for (int i = 0; i < MLA_KEY / 8; i += 4) {
-                    const int run = i + lane / 8;
-                    async_copy<16>(shared_address(&s.queries[run][block].line[lane % 8]),
-                                   query + 16 * run);
-                }
-            } else {
-                const QueryPart<Format> part(p, query, t);
-                part.store(s.queries, block, lane);
-                undo = part.scale();
-            }
-            if (S::DENSE ? lane >= 8 : t != 0) continue;
-            s.rows[row] = {scale * undo, -FLT_MAX};
+            const QueryPart<Format> part(p, query, t);
+            part.store(s.queries, block, lane);
+            if (t != 0) continue;
+            s.rows[row] = {scale * part.scale(), -FLT_MAX};
             s.hidden[row] = piece.count - piece.visible(p, source);
         }
-        if (S::DENSE) wait_for_async_copies();
         fence_async_proxy();
         sync();
     }
@@ -148,7 +121,7 @@ template <class S> class Scorer : Place {
     }
 
     // While one chunk's wgmma run, the next chunk is widened and the one after it loaded.
-    DEVICE void widen_and_multiply_keys() {
+    DEVICE void multiply_keys() {
         const uint32_t first = shared_address(s.tiles[tiles.slot]) + S::row_offset(token(0));
         const uint32_t cache_rows[2] = {first, first + S::row_offset(8)};
         const uint64_t queries = describe(s.queries);
@@ -190,22 +163,6 @@ template <class S> class Scorer : Place {
         pin(scores);
     }
 
-    DEVICE void multiply_dense_keys() {
-        const uint32_t line = shared_address(s.tiles[tiles.slot]) +
-                              S::row_offset(STEP * warp + lane % 16) + lane / 16 * 16;
-        const uint64_t queries = describe(s.queries);
-#pragma unroll
-        for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) {
-            uint32_t keys[4][4];
-#pragma unroll
-            for (int i = 0; i < 4; i++) load_matrices(keys[i], line + 32 * (4 * chunk + i));
-            multiply_chunk(keys, queries, chunk);
-            wgmma_wait<1>();
-        }
-        wgmma_wait<0>();
-        pin(scores);
-    }
-
     DEVICE void multiply_chunk(uint32_t (&keys)[4][4], uint64_t queries, int chunk) {
 #pragma unroll
         for (auto &fragment : keys) pin(fragment);
@@ -216,7 +173,7 @@ template <class S> class Scorer : Place {
             if (Format::ID == KV_FP8_DS && chunk == VALUE_CHUNKS)
                 wgmma<__nv_bfloat16, Lines::ALONG_K>(scores, keys[i], b);
             else
-                wgmma<Half, Lines::ALONG_K>(scores, keys[i], b, chunk + i > 0);
+                wgmma<__half, Lines::ALONG_K>(scores, keys[i], b, chunk + i > 0);
         }
         wgmma_commit();
     }
@@ -276,7 +233,7 @@ template <class S> class Scorer : Place {
                 const float factor = S::SCALED ? power[h].y : 1;
                 sums[i] += low * SUM_UNIT;
                 sums[i + 1] += high * SUM_UNIT;
-                weights[i + h] = pack_pair<Half>(low * factor, high * factor);
+                weights[i + h] = pack_pair<__half>(low * factor, high * factor);
             }
         }
         wait_for_message_slot();
@@ -284,8 +241,8 @@ template <class S> class Scorer : Place {
         Block *blocks = s.messages[messages.slot].weights[2 * warp + lane / 8 % 2] + lane / 16;
 #pragma unroll
         for (int i = 0; i < MY_ROWS; i += 4)
-            store_blocks(&blocks[i / 2].line[S::DENSE ? lane % 8 : 2 * t + g % 2],
-                         {weights[i], weights[i + 1], weights[i + 2], weights[i + 3]});
+            store_matrices(&blocks[i / 2].line[2 * t + g % 2],
+                           {weights[i], weights[i + 1], weights[i + 2], weights[i + 3]});
         fence_async_proxy();
         send(outgrown ? Kind::RESCALE_THEN_WEIGHTS : Kind::WEIGHTS);
     }

@@ -3,10 +3,10 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_WIDE_SHARED_CUH
 #define DECODED_KERNELS_CUDA_MLA_WIDE_SHARED_CUH
 
+#include "kernels/cuda/mla/operands.cuh"
 #include "kernels/cuda/mla/ring.cuh"
+#include "kernels/cuda/mla/weights.cuh"
 #include "kernels/cuda/mla/wide_formats.cuh"
-#include "kernels/cuda/mla/wide_wgmma.cuh"
-#include "kernels/gpu/formats.cuh"
 #include "kernels/gpu/mla/schedule.cuh"
 
 namespace mla::wide {
@@ -14,26 +14,7 @@ namespace mla::wide {
 constexpr int TILE_SHIFT = 6, TILE = 1 << TILE_SHIFT; // tokens
 // A step is the tokens of one loader warp, of one scorer warp, and of one wgmma on the values.
 constexpr int STEP = 16, STEPS = TILE / STEP;
-constexpr int ACCUMULATOR_WARPS = 2 * GROUP_WARPS;
-
-// Lane 4 g + t of a warp in its warpgroup.
-struct Place {
-    // Read anew each time, so that code which runs rarely keeps no registers busy in between.
-    DEVICE static int thread_in_group() {
-        uint32_t number;
-        asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
-        return static_cast<int>(number % GROUP_THREADS);
-    }
-    int thread = thread_in_group();
-    int warp = thread / WARP_SIZE, lane = thread % WARP_SIZE;
-    int g = lane / 4, t = lane % 4;
-};
-
-// Every lane's earlier accesses come before the warp's one arrival.
-DEVICE void arrive_as_warp(Mbarrier &barrier) {
-    __syncwarp();
-    if (elect_one()) barrier.arrive();
-}
+constexpr int ACCUMULATOR_WARPS = 2 * GROUP_WARPS, MESSAGES = 2;
 
 // Block scales span more than f16 does. So a token's scales are taken as a power of two, which
 // joins its score or its weight in fp32, times an f16 factor for each block.
@@ -47,9 +28,6 @@ template <class Format> struct TileScales {
     DEVICE static int position(int token) { return (token & ~15) + token % 4 * 4 + token / 4 % 4; }
 };
 struct NoScales {};
-
-// No token's power of two is smaller, so that a weight that offsets it stays finite.
-constexpr int LEAST_TOKEN_EXPONENT = -104;
 
 enum class Kind : uint8_t { WEIGHTS, RESCALE_THEN_WEIGHTS, END_OF_PIECE, END_OF_WINDOW };
 
@@ -71,19 +49,13 @@ template <class CacheFormat, int QUERY_ROWS> struct Shared {
     using Format = CacheFormat;
     static constexpr int ROWS = QUERY_ROWS;
     static constexpr bool SCALED = Format::VALUE_SCALES > 0;
-    // The rows hold wgmma's own type, and go to registers by ldmatrix.
-    static constexpr bool DENSE = Format::ROW_BYTES == 2 * MLA_KEY;
     // As much as fits.
-    static constexpr int STAGES = DENSE ? 2 : ROWS == 64 && Format::ID != KV_MXFP4 ? 3 : 4;
-    static constexpr int MESSAGES = DENSE && ROWS == 64 ? 1 : 2;
-    static constexpr int WINDOW = DENSE && ROWS == 64 ? 64 : GROUP_THREADS;
+    static constexpr int STAGES = ROWS == 64 && Format::ID != KV_MXFP4 ? 3 : 4;
 
     // Tokens lie in four lots by their number modulo 4, each shifted by 32 bytes against the last.
     // The two or four rows that one access to shared memory serves thus fall in different banks.
-    // ldmatrix reads eight rows at once, so dense rows lie in eight lots, 16 bytes apart.
     static constexpr int LOT_BYTES = TILE / 4 * Format::ROW_BYTES + 32;
     DEVICE static int row_offset(int token) {
-        if (DENSE) return token % 8 * (8 * Format::ROW_BYTES + 16) + token / 8 * Format::ROW_BYTES;
         return (token % 2 * 2 + token / 2 % 2) * LOT_BYTES + token / 4 * Format::ROW_BYTES;
     }
 
@@ -94,7 +66,7 @@ template <class CacheFormat, int QUERY_ROWS> struct Shared {
     float rescale[MESSAGES][ROWS];
     int8_t hidden[ROWS]; // how many of the piece's last tokens a row does not see
     Piece piece;         // the scorer's
-    Schedule<WINDOW> schedule;
+    Schedule<GROUP_THREADS> schedule;
     std::conditional_t<SCALED, TileScales<Format>, NoScales> scales[STAGES];
     uint16_t present[STAGES][STEPS]; // a bit for each token that has a row
     Kind kinds[MESSAGES];

@@ -1,24 +1,24 @@
 // Converting a piece's queries to wgmma's B operand, for a quantised cache. A warp takes eight
 // query rows at a time, and lane 4 g + t holds the columns of row g that it will hold of a key.
-#ifndef DECODED_KERNELS_CUDA_MLA_WIDE_QUERY_CUH
-#define DECODED_KERNELS_CUDA_MLA_WIDE_QUERY_CUH
+#ifndef DECODED_KERNELS_CUDA_MLA_QUERY_CUH
+#define DECODED_KERNELS_CUDA_MLA_QUERY_CUH
 
-#include "kernels/cuda/mla/wide_shared.cuh"
+#include "kernels/cuda/mla/operands.cuh"
+#include "kernels/gpu/formats.cuh"
+#include "kernels/gpu/mla/params.h"
 
-namespace mla::wide {
+namespace mla {
 
 template <class Format> class QueryPart {
   public:
-    static constexpr int RUNS = 2 * KEY_CHUNKS; // of eight columns
+    static constexpr int RUNS = MLA_KEY / 8 / 4; // of eight columns
 
     DEVICE QueryPart(const Params &p, const char *query, int t) {
-        const auto column = [&](int run) {
-            return run / 2 * CHUNK + Format::key_column(t, run % 2);
-        };
         if (p.q.dtype == DCD_E4M3) {
 #pragma unroll
             for (int run = 0; run < RUNS; run++) {
-                const uint2 codes = *reinterpret_cast<const uint2 *>(query + column(run));
+                const uint2 codes =
+                    *reinterpret_cast<const uint2 *>(query + Format::key_column(t, run));
                 const uint2 low = e4m3x4_to_f16(codes.x), high = e4m3x4_to_f16(codes.y);
                 runs[run] = {low.x, low.y, high.x, high.y};
                 if (stays_bf16(run)) repack<__half>(run, 1);
@@ -27,7 +27,7 @@ template <class Format> class QueryPart {
         }
 #pragma unroll
         for (int run = 0; run < RUNS; run++)
-            runs[run] = *reinterpret_cast<const uint4 *>(query + 2 * column(run));
+            runs[run] = *reinterpret_cast<const uint4 *>(query + 2 * Format::key_column(t, run));
         if (p.q.dtype == DCD_BF16) convert_bf16();
     }
 
@@ -37,8 +37,8 @@ template <class Format> class QueryPart {
     template <int BLOCKS> DEVICE void store(Block (*queries)[BLOCKS], int block, int lane) const {
 #pragma unroll
         for (int run = 0; run < RUNS; run++)
-            store_blocks(&queries[4 * run + lane / 8][block].line[lane % 8],
-                         Format::order(runs[run]));
+            store_matrices(&queries[4 * run + lane / 8][block].line[lane % 8],
+                           Format::order(runs[run]));
     }
 
   private:
@@ -46,7 +46,7 @@ template <class Format> class QueryPart {
     float undo = 1;
 
     DEVICE static bool stays_bf16(int run) {
-        return Format::ID == KV_FP8_DS && run / 2 == VALUE_CHUNKS;
+        return Format::ID == KV_FP8_DS && run >= MLA_VALUE / 8 / 4;
     }
 
     DEVICE static uint32_t pack(int run, float2 pair, float factor) {
@@ -80,6 +80,6 @@ template <class Format> class QueryPart {
     }
 };
 
-} // namespace mla::wide
+} // namespace mla
 
 #endif

@@ -1,0 +1,42 @@
+// Copying the rows that a warp's lanes have found to shared memory, 16 bytes to a lane. Unlike bulk
+// copies, which a warp starts one by one, these can permute a row's pieces.
+#ifndef DECODED_KERNELS_CUDA_MLA_ROW_COPIES_CUH
+#define DECODED_KERNELS_CUDA_MLA_ROW_COPIES_CUH
+
+#include "kernels/cuda/ptx.cuh"
+
+namespace mla {
+
+// ROW_LANES neighbouring lanes share a row, and take four rows in as many rounds.
+template <int ROW_LANES> class RowCopies {
+  public:
+    static constexpr int ROUNDS = 4;
+
+    DEVICE static int row(int lane, int round) {
+        return WARP_SIZE / ROW_LANES * round + lane / ROW_LANES;
+    }
+
+    // Lane l gives the address of row l, or null if there is no such row.
+    DEVICE RowCopies(const char *found, int lane) {
+#pragma unroll
+        for (int round = 0; round < ROUNDS; round++) {
+            const auto *start = reinterpret_cast<const uint4 *>(lane_read(found, row(lane, round)));
+            exists[round] = start != nullptr;
+            sources[round] = start + lane % ROW_LANES;
+        }
+    }
+
+    // The lane's piece of the ROW_LANES that begin at `first`. A row that does not exist becomes
+    // zeros, since a weight of 0 would not hide a NaN that was there before.
+    DEVICE void start(int round, int first, const uint4 *to) const {
+        async_copy_or_zeros(shared_address(to), sources[round] + first, exists[round]);
+    }
+
+  private:
+    const uint4 *sources[ROUNDS];
+    bool exists[ROUNDS];
+};
+
+} // namespace mla
+
+#endif

@@ -1,0 +1,121 @@
+// A warpgroup and its wgmma: D (64 x N) += A (64 x 16) B (16 x N). B is in shared memory, and A is
+// there too or in registers. Each warp holds 16 rows of A and D, laid out as in mma.m16n8k16:
+// lane 4 g + t has d[4 j + 2 h + b] = D[g + 8 h][8 j + 2 t + b].
+#ifndef DECODED_KERNELS_CUDA_MLA_WARPGROUP_CUH
+#define DECODED_KERNELS_CUDA_MLA_WARPGROUP_CUH
+
+#include "kernels/cuda/ptx.cuh"
+
+namespace mla {
+
+constexpr int GROUP_WARPS = 4, GROUP_THREADS = GROUP_WARPS * WARP_SIZE, WARP_ROWS = 16;
+
+// Lane 4 g + t of a warp in its warpgroup.
+struct Place {
+    // Read anew each time, so that code which runs rarely keeps no registers busy in between.
+    DEVICE static int thread_in_group() {
+        uint32_t number;
+        asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+        return static_cast<int>(number % GROUP_THREADS);
+    }
+    int thread = thread_in_group();
+    int warp = thread / WARP_SIZE, lane = thread % WARP_SIZE;
+    int g = lane / 4, t = lane % 4;
+
+    // Its two rows of A and D.
+    DEVICE int row(int h) const { return WARP_ROWS * warp + 8 * h + g; }
+};
+
+// Every lane's earlier accesses come before the warp's one arrival.
+DEVICE void arrive_as_warp(Mbarrier &barrier) {
+    __syncwarp();
+    if (elect_one()) barrier.arrive();
+}
+
+// A named barrier for one warpgroup that also tells whether any of its threads votes yes.
+DEVICE bool any_in_group(int barrier, bool vote) {
+    uint32_t any;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; bar.red.or.pred p, %1, %3, p;"
+                 "selp.u32 %0, 1, 0, p; }"
+                 : "=r"(any)
+                 : "r"(barrier), "r"(uint32_t{vote}), "n"(GROUP_THREADS)
+                 : "memory");
+    return any;
+}
+
+// Which way an operand's neighbours in shared memory run.
+enum class Lines { ALONG_K, ACROSS_K };
+
+#define D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define D16(i) D4(i), D4(i + 4), D4(i + 8), D4(i + 12)
+#define NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NAMES_16 NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_32                                                                                   \
+    NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_64                                                                                   \
+    NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"    \
+             ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define TYPED_WGMMA(type, n, add_name, operands, ...)                                              \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " add_name ", 0;"                                 \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type operands "; }"    \
+                 : __VA_ARGS__, "l"(b), "r"(int{add}), "n"(int{B_LINES == Lines::ACROSS_K}))
+#define WGMMA(...)                                                                                 \
+    if constexpr (IS_BF16<Half>)                                                                   \
+        TYPED_WGMMA("bf16", __VA_ARGS__);                                                          \
+    else                                                                                           \
+        TYPED_WGMMA("f16", __VA_ARGS__)
+
+// Starts d = a b, or d += a b. Neither `d` nor `a` may be touched until it has been waited for.
+template <class Half, Lines B_LINES, int COUNT>
+DEVICE void wgmma(float (&d)[COUNT], const uint32_t (&a)[4], uint64_t b, bool add = true) {
+    static_assert(COUNT == 8 || COUNT == 16 || COUNT == 32);
+    if constexpr (COUNT == 8) {
+        WGMMA(16, "%13", " {" NAMES_8 "}, {%8, %9, %10, %11}, %12, p, 1, 1, %14", D4(0), D4(4)
+              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+    } else if constexpr (COUNT == 16) {
+        WGMMA(32, "%21", " {" NAMES_16 "}, {%16, %17, %18, %19}, %20, p, 1, 1, %22", D16(0)
+              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+    } else {
+        WGMMA(64, "%37", " {" NAMES_32 "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38", D16(0), D16(16)
+              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+    }
+}
+
+template <class Half, Lines A_LINES, Lines B_LINES, int COUNT>
+DEVICE void wgmma(float (&d)[COUNT], uint64_t a, uint64_t b, bool add = true) {
+    static_assert(COUNT == 8 || COUNT == 32 || COUNT == 64);
+    constexpr int TRANSPOSE_A = A_LINES == Lines::ACROSS_K;
+    if constexpr (COUNT == 8) {
+        WGMMA(16, "%11", " {" NAMES_8 "}, %8, %10, p, 1, 1, %9, %12", D4(0), D4(4)
+              : "l"(a), "n"(TRANSPOSE_A));
+    } else if constexpr (COUNT == 32) {
+        WGMMA(64, "%35", " {" NAMES_32 "}, %32, %34, p, 1, 1, %33, %36", D16(0), D16(16)
+              : "l"(a), "n"(TRANSPOSE_A));
+    } else {
+        WGMMA(128, "%67", " {" NAMES_64 "}, %64, %66, p, 1, 1, %65, %68", D16(0), D16(16), D16(32),
+              D16(48)
+              : "l"(a), "n"(TRANSPOSE_A));
+    }
+}
+
+#undef D4
+#undef D16
+#undef NAMES_8
+#undef NAMES_16
+#undef NAMES_32
+#undef NAMES_64
+#undef TYPED_WGMMA
+#undef WGMMA
+
+// A batch of wgmma lies between these two. The first orders earlier writes to its registers.
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Returns once at most the last PENDING batches are unfinished.
+template <int PENDING> DEVICE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+} // namespace mla
+
+#endif

@@ -1,0 +1,27 @@
+// The softmax of the wgmma kernels. A weight is 2^(score - reference). The reference is no running
+// maximum: it moves only when some weight, times its token's power of two, would overflow f16. So
+// the sums are seldom rescaled, and lanes that hold different tokens seldom have to confer.
+#ifndef DECODED_KERNELS_CUDA_MLA_WEIGHTS_CUH
+#define DECODED_KERNELS_CUDA_MLA_WEIGHTS_CUH
+
+#include "kernels/gpu/formats.cuh"
+
+#include <cfloat>
+
+namespace mla {
+
+// A new reference gives the row's largest weight this exponent; it may then grow to the limit.
+constexpr int FRESH_EXPONENT = 6, EXPONENT_LIMIT = 15;
+// No token's power of two is smaller, so that a weight that offsets it stays finite.
+constexpr int LEAST_TOKEN_EXPONENT = -104;
+// Such a weight may be near 2^120, so their sum is kept smaller.
+constexpr int SUM_SHIFT = 12;
+constexpr float SUM_UNIT = 1.0f / (1 << SUM_SHIFT);
+
+DEVICE float exponent_of(float power) {
+    return static_cast<float>((__float_as_int(power) >> 23) - 127);
+}
+
+} // namespace mla
+
+#endif
