@@ -26,9 +26,6 @@ template <class T> DEVICE T lane_xor(T value, int mask) {
 template <class T> DEVICE T lane_read(T value, int lane) {
     return __shfl_sync(ALL_LANES, value, lane);
 }
-template <class T> DEVICE T *lane_read(T *pointer, int lane) {
-    return reinterpret_cast<T *>(lane_read(reinterpret_cast<uintptr_t>(pointer), lane));
-}
 // The lowest `distance` lanes get their own value.
 template <class T> DEVICE T lane_below(T value, int distance) {
     return __shfl_up_sync(ALL_LANES, value, distance);
@@ -217,7 +214,7 @@ template <int SIZE> DEVICE void async_copy(uint32_t shared, const void *global) 
                      : "memory");
 }
 // 16 bytes, as async_copy. Unless `wanted`, it writes zeros and reads nothing.
-DEVICE void async_copy_or_zeros(uint32_t shared, const void *global, bool wanted) {
+DEVICE void async_copy_or_zeros(uint32_t shared, uintptr_t global, bool wanted) {
     asm volatile(
         "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
         :
@@ -293,12 +290,6 @@ DEVICE uint4 load_shared_16(uint32_t address) {
 // Four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
 DEVICE void load_matrices(uint32_t (&fragment)[4], uint32_t row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
-                 : "r"(row)
-                 : "memory");
-}
-DEVICE void load_matrices_transposed(uint32_t (&fragment)[4], uint32_t row) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
                  : "r"(row)
                  : "memory");

@@ -48,6 +48,15 @@ static void topk_with_gaps(trial *t, mla_problem p) {
     check(t, &call);
 }
 
+/* A padding query's list is all -1, and the query itself may be anything. */
+static void nan_query_without_rows(trial *t, mla_problem p) {
+    p.way = TOPK;
+    p.lengths = LIST(0, 200);
+    const op_call call = build_mla(t, p);
+    poison(slice(call.tensors[MLA_Q], 0, 0, 1));
+    check(t, &call);
+}
+
 static void every_length(trial *t, mla_problem p) {
     enum { LONGEST = 130 };
     int32_t *lengths = shuffled(t, 1, LONGEST);
@@ -256,6 +265,16 @@ static void every_value_code(trial *t, mla_problem p) {
     check(t, &call);
 }
 
+static op_tensor scales_of(const op_call *call, kv_format format) {
+    return format == KV_FP8_DS ? field(call->tensors[MLA_KV], MLA_VALUE, DCD_F32, 4)
+                               : call->tensors[MLA_KV_SCALE];
+}
+
+static void multiply_by_power(op_tensor tensor, int exponent) {
+    for (int64_t i = 0; i < element_count(tensor); i++)
+        set_value(tensor, i, ldexp(value_at(tensor, i), exponent));
+}
+
 /* mxfp4's and fp8_ds's scales from 2^least to 2^most, one for each row. */
 static void scale_range(trial *t, mla_problem p, int least, int most) {
     const op_call call = one_row_requests(t, p, most - least + 1);
@@ -282,17 +301,41 @@ static void scaled_cache(trial *t, mla_problem p) {
     p.lengths = LIST(300, 20);
     for (int exponent = -20; exponent <= 20; exponent += 40) {
         const op_call call = build_mla(t, p);
-        const op_tensor scales = p.format == KV_FP8_DS
-                                     ? field(call.tensors[MLA_KV], MLA_VALUE, DCD_F32, 4)
-                                     : call.tensors[MLA_KV_SCALE];
-        for (int64_t i = 0; i < element_count(scales); i++)
-            set_value(scales, i, ldexp(value_at(scales, i), exponent));
+        multiply_by_power(scales_of(&call, p.format), exponent);
         const op_tensor scaled =
             slice(call.tensors[MLA_Q], 2, 0, p.format == KV_FP8_DS ? MLA_VALUE : MLA_KEY);
         ref_fill_normal(&t->random, &scaled, ldexp(2, -exponent));
         note(t, "scales times 2^%d", exponent);
         check(t, &call);
     }
+}
+
+/* Scores so large that fp32 holds no small term beside them. Nor does it hold lse to its limit. */
+static void huge_scores(trial *t, mla_problem p) {
+    p.lengths = LIST(150, 20);
+    op_call call = build_mla(t, p);
+    multiply_by_power(scales_of(&call, p.format), 30);
+    call.tensors[MLA_LSE] = (op_tensor){0};
+    check(t, &call);
+}
+
+/* Rows of next to nothing, then large ones, all with the same score and in one split. */
+static void tiny_rows_then_large(trial *t, mla_problem p) {
+    static const int tiny_pages[] = {3, 1};
+    p.lengths = LIST(300, 100);
+    op_call call = build_mla(t, p);
+    const op_tensor scales = scales_of(&call, p.format);
+    const op_tensor table = call.tensors[MLA_BLOCK_TABLE];
+    multiply_by_power(scales, 40);
+    for (size_t r = 0; r < COUNT_OF(tiny_pages); r++)
+        for (int page = 0; page < tiny_pages[r]; page++) {
+            const int64_t entry = (int64_t)r * ref_row_length(&table) + page;
+            const op_tensor tiny = slice(scales, 0, *index_at(table, entry), 1);
+            for (int64_t i = 0; i < element_count(tiny); i++) set_value(tiny, i, 0x1p-126);
+        }
+    ref_fill_normal(&t->random, &call.tensors[MLA_Q], 0);
+    call.options[MLA_NUM_SPLITS] = 1;
+    check(t, &call);
 }
 
 static void quantized_queries(trial *t, mla_problem p) {
@@ -344,6 +387,7 @@ static const struct {
     {"junk_in_table_past_the_length", junk_past_the_length, ALL, MAIN},
     {"nan_in_page_tails", nan_in_page_tails, ALL, ALL},
     {"topk_minus_1_with_nan_in_row_0", topk_with_gaps, ALL, 1 << KV_FP8_DS},
+    {"nan_query_without_rows", nan_query_without_rows, ALL, 1 << KV_MXFP4},
     {"every_length_1_to_130", every_length, ALL, 0},
     {"split_hidden_by_causal_mask", hidden_split, ALL, 1 << KV_FP8},
     {"8_12_20_heads", odd_head_counts, ALL, 1 << KV_FP8},
@@ -359,6 +403,8 @@ static const struct {
     {"ordinary_scales", ordinary_scales, ROW_SCALED, ROW_SCALED},
     {"every_scale", every_scale, ROW_SCALED, 0},
     {"scaled_cache", scaled_cache, SCALED, 0},
+    {"huge_scores", huge_scores, ROW_SCALED, 0},
+    {"tiny_rows_then_large", tiny_rows_then_large, ROW_SCALED, 0},
     {"q_fp8", quantized_queries, MAIN, 1 << KV_FP8},
 };
 

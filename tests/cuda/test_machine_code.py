@@ -53,7 +53,7 @@ def test_the_kernels_have_the_registers_that_their_designs_count_on():
     registers = {name: int(count) for name, count, _ in usage}
     # An attention kernel's warps trade registers. With fewer to trade, some would wait for ever.
     assert {count for kernel in ATTENTION for count in named(registers, kernel)} == {128}
-    # The merge's 256 threads wait beside a narrow or mxfp4 block, in the 16384 registers that it leaves.
+    # The merge's 256 threads wait beside a narrow or mxfp4 block, which leaves 16384 registers.
     assert max(named(registers, "mla_merge")) <= 64
     stacks = {name: int(stack) for name, _, stack in usage}
     assert set(named(stacks, "gemv") + named(stacks, "mla_dense")) == {0}

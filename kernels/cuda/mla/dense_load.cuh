@@ -33,7 +33,7 @@ class Loader : Visitor {
         if (Place().thread == 0) header().piece = piece;
         send_rows(row < piece.rows ? query_at(p, piece.first_row + row) : nullptr);
 #pragma unroll 1
-        for (int first = 0; first < piece.count; first += ROWS) {
+        for (uint32_t first = 0; first < piece.count; first += ROWS) {
             const CacheRow found = piece.locate(p, first + row, entry);
             const char *source = found.exists() ? found.in(p.cache.kv) : nullptr;
             entry = piece.fetch(p, first + ROWS + row);

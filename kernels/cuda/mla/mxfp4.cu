@@ -66,7 +66,8 @@ DEVICE void store_results(const Params &p, const Piece &piece, const Shared &s, 
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < GROUP_WARPS; i++)
-        sum += a.weight_sums[row][i] * of_a + b.weight_sums[row][i] * of_b;
+        sum += moved_sum(a.weight_sums[row][i], a.references[row], reference) +
+               moved_sum(b.weight_sums[row][i], b.references[row], reference);
     float runs[RUNS][8], bound = 0;
 #pragma unroll
     for (int i = 0; i < 8 * RUNS; i++) {

@@ -48,12 +48,12 @@ class Group {
             for (int j = 0; j < 2 * SLABS; j++) sums[j / 2][index(j % 2, i)] = 0;
         }
 #pragma unroll 1
-        for (int first = number * TILE; first < piece.count; first += TURN, parity ^= 1) {
+        for (uint32_t first = number * TILE; first < piece.count; first += TURN, parity ^= 1) {
             Codes codes[2];
             take_rows(codes);
             finish_values();
             multiply_keys(queries, codes);
-            to_logits(piece, first, scales);
+            to_levels(piece, first, scales);
             float tile_sums[MY_ROWS];
             if (first < TURN || write_weights(tile_sums)) {
                 move_references();
@@ -202,14 +202,16 @@ class Group {
         for (int i = 0; i < 2 * MY_ROWS; i++) visit(scores[index(i % 2, i / 2)], i % 2, i / 2);
     }
 
-    DEVICE void to_logits(const Piece &piece, int first, const float *scales) {
+    DEVICE void to_levels(const Piece &piece, int first, const float *scales) {
         for_each_score([&](float &x, int, int i) { x *= scales[row(at, i)]; });
         if (p.shape.capped) for_each_score([&](float &x, int, int) { x = cap_score(p, x); });
-        for_each_score([&](float &x, int h, int) { x += token(h).start; });
+        for_each_score([&](float &x, int h, int) {
+            x = token(h).start == -INFINITY ? -INFINITY : x + token(h).start;
+        });
         if (piece.count - first >= TILE + MAX_REQUEST_TOKENS) return;
         const Place at;
         for_each_score([&](float &x, int h, int i) {
-            if (first + at.row(h) >= piece.visible(p, row(at, i))) x = -INFINITY;
+            if (at.row(h) >= piece.visible(p, row(at, i)) - first) x = -INFINITY;
         });
     }
 
@@ -221,7 +223,8 @@ class Group {
             tile_sums[i] = 0;
 #pragma unroll
             for (int h = 0; h < 2; h++) {
-                const float weight = fast_exp2(scores[index(h, i)] - references[i]);
+                const float weight =
+                    weight_of(scores[index(h, i)], references[i], exponent_of(token(h).power));
                 tile_sums[i] += weight;
                 weights[h][i] = weight * token(h).power;
                 largest = fmaxf(largest, weights[h][i]);
@@ -248,8 +251,7 @@ class Group {
         float own[MY_ROWS];
 #pragma unroll
         for (int i = 0; i < MY_ROWS; i++) {
-            own[i] = over_tokens(fmaxf(scores[index(0, i)] + exponent_of(token(0).power),
-                                       scores[index(1, i)] + exponent_of(token(1).power)),
+            own[i] = over_tokens(fmaxf(scores[index(0, i)], scores[index(1, i)]),
                                  [](float a, float b) { return fmaxf(a, b); });
         }
 #pragma unroll
@@ -262,8 +264,8 @@ class Group {
             const float top = fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3]));
             const float moved = fmaxf(references[i], top - FRESH_EXPONENT);
             const float shrink = fast_exp2(references[i] - moved);
+            weight_sums[i] = moved_sum(weight_sums[i], references[i], moved);
             references[i] = moved;
-            weight_sums[i] *= shrink;
 #pragma unroll
             for (int j = 0; j < 2 * SLABS; j++) sums[j / 2][index(j % 2, i)] *= shrink;
         }

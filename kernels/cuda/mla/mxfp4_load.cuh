@@ -25,7 +25,7 @@ struct Row {
 };
 struct alignas(16) Token {
     float power, tail_scales[TAIL_BLOCKS];
-    float start; // of its scores: -inf if it has no row, NaN if a value's scale is
+    float start; // of its levels: -inf if it has no row, NaN if a value's scale is
 };
 
 // A group takes the rows to its registers and frees them early. It reads the tokens later, so
@@ -83,7 +83,7 @@ class RowScales {
                 {e8m0_to_float(tail & 0xff), e8m0_to_float(tail >> 8)},
                 !exists       ? -INFINITY
                 : top == 0xff ? NAN
-                              : 0};
+                              : static_cast<float>(top - OFFSET)};
     }
 
   private:
@@ -104,7 +104,7 @@ class Loader : Place {
     DEVICE void load(const Piece &piece) {
         int entry = piece.fetch(p, thread);
 #pragma unroll 1
-        for (int first = group * TILE; first < piece.count; first += TURN, parity ^= 1) {
+        for (uint32_t first = group * TILE; first < piece.count; first += TURN, parity ^= 1) {
             const CacheRow row = piece.locate(p, first + token, entry);
             const Copies copies(row.exists() ? row.in(p.cache.kv) : nullptr, lane);
             if (row.exists()) prefetch_l2(row.in(p.cache.scale));

@@ -49,18 +49,14 @@ template <class Format> class Loader {
           token(OWN_ROWS * warp + lane % OWN_ROWS) {}
 
     DEVICE void load(const Piece &piece) {
-        const auto fetch = [&](uint32_t at) {
-            return at < piece.count ? piece.list.fetch(p, piece.begin + at) : 0;
-        };
         const uint32_t own = lane / OWN_ROWS * TILE + token;
-        int entry = fetch(own);
+        int entry = piece.fetch(p, own);
         load_queries(piece);
 #pragma unroll 1
         for (uint32_t first = 0; first < piece.count; first += ROUND) {
             const uint32_t at = first + own;
-            const CacheRow row =
-                at < piece.count ? piece.list.locate(p, piece.begin + at, entry) : CacheRow{-1, 0};
-            entry = fetch(at + ROUND);
+            const CacheRow row = piece.locate(p, at, entry);
+            entry = piece.fetch(p, at + ROUND);
             load_round(row, (min(piece.count - first, ROUND) + TILE - 1) / TILE);
         }
     }

@@ -10,7 +10,7 @@ template <int SLOTS> struct Ring {
     int slot = 0, parity = 0;
 
     DEVICE void advance() {
-        if (SLOTS > 1 && ++slot < SLOTS) return;
+        if (++slot < SLOTS) return;
         slot = 0;
         parity ^= 1;
     }

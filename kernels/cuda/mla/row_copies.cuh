@@ -20,20 +20,21 @@ template <int ROW_LANES> class RowCopies {
     DEVICE RowCopies(const char *found, int lane) {
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++) {
-            const auto *start = reinterpret_cast<const uint4 *>(lane_read(found, row(lane, round)));
-            exists[round] = start != nullptr;
-            sources[round] = start + lane % ROW_LANES;
+            const uintptr_t start = lane_read(reinterpret_cast<uintptr_t>(found), row(lane, round));
+            exists[round] = start != 0;
+            sources[round] = start + lane % ROW_LANES * sizeof(uint4);
         }
     }
 
     // The lane's piece of the ROW_LANES that begin at `first`. A row that does not exist becomes
     // zeros, since a weight of 0 would not hide a NaN that was there before.
     DEVICE void start(int round, int first, const uint4 *to) const {
-        async_copy_or_zeros(shared_address(to), sources[round] + first, exists[round]);
+        async_copy_or_zeros(shared_address(to), sources[round] + first * sizeof(uint4),
+                            exists[round]);
     }
 
   private:
-    const uint4 *sources[ROUNDS];
+    uintptr_t sources[ROUNDS];
     bool exists[ROUNDS];
 };
 

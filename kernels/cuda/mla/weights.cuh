@@ -1,6 +1,9 @@
 // The softmax of the wgmma kernels. A weight is 2^(score - reference). The reference is no running
-// maximum: it moves only when some weight, times its token's power of two, would overflow f16. So
-// the sums are seldom rescaled, and lanes that hold different tokens seldom have to confer.
+// maximum: it moves only when some weight would overflow f16. So the sums are seldom rescaled, and
+// lanes that hold different tokens seldom have to confer.
+//
+// Where a token's values lack a power of two, its f16 weight has that too. The reference then
+// follows the *level*, which is the score plus that power's exponent.
 #ifndef DECODED_KERNELS_CUDA_MLA_WEIGHTS_CUH
 #define DECODED_KERNELS_CUDA_MLA_WEIGHTS_CUH
 
@@ -20,6 +23,19 @@ constexpr float SUM_UNIT = 1.0f / (1 << SUM_SHIFT);
 
 DEVICE float exponent_of(float power) {
     return static_cast<float>((__float_as_int(power) >> 23) - 127);
+}
+
+// The weight without its token's power. It is taken from the level as that was rounded, since a
+// huge score may have swallowed the exponent.
+DEVICE float weight_of(float level, float reference, float exponent) {
+    return fast_exp2(level - reference - exponent);
+}
+
+// A sum of weights under a greater reference. The sum may be so large that it still counts where
+// the whole factor would underflow.
+DEVICE float moved_sum(float sum, float old_reference, float reference) {
+    const float root = fast_exp2(0.5f * (old_reference - reference));
+    return sum * root * root;
 }
 
 } // namespace mla

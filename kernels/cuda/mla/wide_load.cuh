@@ -71,7 +71,7 @@ template <class S> class Loader : Place {
         int entry = piece.fetch(p, token);
         prefetch_queries(piece);
 #pragma unroll 1
-        for (int at = token; at - token < piece.count; at += TILE) {
+        for (uint32_t at = token; at - token < piece.count; at += TILE) {
             const CacheRow row = piece.locate(p, at, entry);
             entry = piece.fetch(p, at + TILE);
             load_step(row);

@@ -7,6 +7,7 @@
 #define DECODED_KERNELS_CUDA_MLA_WIDE_SCORE_CUH
 
 #include "kernels/cuda/mla/query.cuh"
+#include "kernels/cuda/mla/scores.cuh"
 #include "kernels/cuda/mla/wide_shared.cuh"
 
 namespace mla::wide {
@@ -39,6 +40,7 @@ template <class S> class Scorer : Place {
     DEVICE int row(int i) const { return i / 2 * 8 + 2 * t + i % 2; }
     DEVICE float &score(int h, int i) { return scores[i / 2 * 4 + 2 * h + i % 2]; }
     DEVICE float value_exponent(int h) const { return S::SCALED ? exponent_of(power[h].y) : 0; }
+    DEVICE float cache_scale() const { return scalar_or_one(p.cache.scale, Format::ID == KV_FP8); }
     DEVICE void sync() const { named_barrier_sync(BARRIER, GROUP_THREADS); }
 
     DEVICE void score_piece(const Piece &piece) {
@@ -50,7 +52,7 @@ template <class S> class Scorer : Place {
         for (int left = piece.count; left > 0; left -= TILE, tiles.advance()) {
             s.tile_full[tiles.slot].wait(tiles.parity);
             multiply_keys();
-            to_logits();
+            to_levels();
             if (left < TILE + MAX_REQUEST_TOKENS) hide_later_tokens(left);
             write_weights();
         }
@@ -71,9 +73,8 @@ template <class S> class Scorer : Place {
 
     DEVICE void load_queries(const Piece &piece) {
         const auto [thread, warp, lane, g, t] = Place();
-        float scale = p.sm_scale * (p.shape.capped ? 1 : LOG2_E);
-        if (Format::ID == KV_FP8) scale *= scalar(p.cache.scale);
-        if (p.q.dtype == DCD_E4M3) scale *= scalar(p.q_scale);
+        const float scale =
+            p.sm_scale * LOG2_E * cache_scale() * scalar_or_one(p.q_scale, p.q.dtype == DCD_E4M3);
 #pragma unroll 1
         for (int block = warp; block < ROWS / 8; block += GROUP_WARPS) {
             // Spare rows repeat the last one, and their results are dropped.
@@ -88,10 +89,6 @@ template <class S> class Scorer : Place {
         }
         fence_async_proxy();
         sync();
-    }
-
-    DEVICE static float scalar(const operand &tensor) {
-        return *reinterpret_cast<const float *>(tensor.data);
     }
 
     // Splits each of an fp8_ds token's scales as TileScales says. The dot product so far is kept in
@@ -180,19 +177,18 @@ template <class S> class Scorer : Place {
 
     // ---- Softmax ----
 
-    // To base 2, and -inf for a token without a row.
-    DEVICE void to_logits() {
-        const uint32_t present = s.present[tiles.slot][warp] >> g;
-        const float mask[2] = {present & 1 ? 0 : -INFINITY, present & 1 << 8 ? 0 : -INFINITY};
+    // -inf for a token without a row, whatever its query holds.
+    DEVICE void to_levels() {
         if constexpr (Format::ID == KV_MXFP4)
             for_each_score([&](float &x, int h, int) { x *= power[h].x; });
-        if (!p.shape.capped) {
-            for_each_score([&](float &x, int h, int r) { x = fmaf(x, s.rows[r].scale, mask[h]); });
-            return;
-        }
-        const float cap = p.logit_cap, inverse = 1 / cap;
-        for_each_score([&](float &x, int h, int r) {
-            x = fmaf(cap * tanhf(x * s.rows[r].scale * inverse), LOG2_E, mask[h]);
+        for_each_score([&](float &x, int, int r) { x *= s.rows[r].scale; });
+        if (p.shape.capped) for_each_score([&](float &x, int, int) { x = cap_score(p, x); });
+        if constexpr (S::SCALED)
+            for_each_score([&](float &x, int h, int) { x += value_exponent(h); });
+        const uint32_t present = s.present[tiles.slot][warp];
+        if (present == 0xffff) return;
+        for_each_score([&](float &x, int h, int) {
+            if (!(present >> (8 * h + g) & 1)) x = -INFINITY;
         });
     }
 
@@ -218,9 +214,7 @@ template <class S> class Scorer : Place {
 #pragma unroll
             for (int h = 0; h < 2; h++) tops[h] = fmaxf(tops[h], score(h, i) - references[i]);
         }
-        const bool outgrown =
-            any_in_group(BARRIER, tops[0] > EXPONENT_LIMIT - value_exponent(0) ||
-                                      tops[1] > EXPONENT_LIMIT - value_exponent(1));
+        const bool outgrown = any_in_group(BARRIER, fmaxf(tops[0], tops[1]) > EXPONENT_LIMIT);
         if (outgrown) move_references(references);
 
         uint32_t weights[MY_ROWS];
@@ -228,14 +222,15 @@ template <class S> class Scorer : Place {
         for (int i = 0; i < MY_ROWS; i += 2) {
 #pragma unroll
             for (int h = 0; h < 2; h++) {
-                const float low = fast_exp2(score(h, i) - references[i]);
-                const float high = fast_exp2(score(h, i + 1) - references[i + 1]);
+                const float low = weight_of(score(h, i), references[i], value_exponent(h));
+                const float high = weight_of(score(h, i + 1), references[i + 1], value_exponent(h));
                 const float factor = S::SCALED ? power[h].y : 1;
                 sums[i] += low * SUM_UNIT;
                 sums[i + 1] += high * SUM_UNIT;
                 weights[i + h] = pack_pair<__half>(low * factor, high * factor);
             }
         }
+        const auto [thread, warp, lane, g, t] = Place();
         wait_for_message_slot();
         // Token 4 u + t of each eight takes line 2 t + u, where lane t of an accumulator has it.
         Block *blocks = s.messages[messages.slot].weights[2 * warp + lane / 8 % 2] + lane / 16;
@@ -279,8 +274,7 @@ template <class S> class Scorer : Place {
     DEVICE void move_references(float (&references)[MY_ROWS]) {
         float tops[MY_ROWS];
 #pragma unroll
-        for (int i = 0; i < MY_ROWS; i++)
-            tops[i] = fmaxf(score(0, i) + value_exponent(0), score(1, i) + value_exponent(1));
+        for (int i = 0; i < MY_ROWS; i++) tops[i] = fmaxf(score(0, i), score(1, i));
         const float top = reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
         float *rescale = s.rescale[messages.slot];
         if (threadIdx.x < ROWS) {
@@ -292,13 +286,14 @@ template <class S> class Scorer : Place {
         sync();
 #pragma unroll
         for (int i = 0; i < MY_ROWS; i++) {
-            references[i] = s.rows[row(i)].reference;
-            sums[i] *= rescale[row(i)];
+            const float moved = s.rows[row(i)].reference;
+            sums[i] = moved_sum(sums[i], references[i], moved);
+            references[i] = moved;
         }
     }
 
     DEVICE void end_piece() {
-        const float value_scale = Format::ID == KV_FP8 ? scalar(p.cache.scale) : 1;
+        const float value_scale = cache_scale();
         const float sum = reduce_rows(sums, [](float a, float b) { return a + b; });
         auto &end = s.messages[messages.slot].end;
         if (threadIdx.x < ROWS)

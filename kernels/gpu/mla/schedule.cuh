@@ -99,12 +99,13 @@ struct Piece {
     int length, last_query;
     uint32_t pass_start; // in units
 
-    // RowList's two steps, for the piece's cache row `at`. Past the last there is no row.
-    DEVICE int fetch(const Params &p, int at) const {
-        return at < count ? list.fetch(p, begin + at) : 0;
+    // RowList's two steps, for the piece's cache row `at`. Past the last there is no row. A loader
+    // that looks ahead may pass 2^31.
+    DEVICE int fetch(const Params &p, uint32_t at) const {
+        return at < uint32_t(count) ? list.fetch(p, begin + at) : 0;
     }
-    DEVICE CacheRow locate(const Params &p, int at, int entry) const {
-        return at < count ? list.locate(p, begin + at, entry) : CacheRow{-1, 0};
+    DEVICE CacheRow locate(const Params &p, uint32_t at, int entry) const {
+        return at < uint32_t(count) ? list.locate(p, begin + at, entry) : CacheRow{-1, 0};
     }
 
     // How many of this piece's cache rows its query row i sees. May be 0 or negative.
