@@ -108,12 +108,17 @@ void mla_index_cases(trial *t) {
     if (begin(t, SMALL, "mla_decode/fp8/unused_indices_are_not_checked")) unchecked_entries(t);
     if (begin(t, LARGE, "mla_decode/fp8/bad_index/last_of_many_requests")) late_fault(t);
 
-    for (mla_way way = TABLE; way <= TOPK; way++) {
-        if (begin(t, SMALL, "mla_decode/fp8/racing_indices/%s/h4", WAY_NAMES[way]))
-            racing(t, KV_FP8, way, 4);
-        if (begin(t, LARGE, "mla_decode/bf16/racing_indices/%s/h64", WAY_NAMES[way]))
-            racing(t, KV_BF16, way, 64);
-    }
+    /* One for each of CUDA's attention kernels. */
+    static const mla_problem racers[] = {{KV_FP8, .heads = 4},
+                                         {KV_MXFP4, .heads = 4},
+                                         {KV_BF16, .heads = 64},
+                                         {KV_FP8, .heads = 64}};
+    for (mla_way way = TABLE; way <= TOPK; way++)
+        for (size_t i = 0; i < COUNT_OF(racers); i++)
+            if (begin(t, i == 0 || i == way + 1 ? SMALL : LARGE,
+                      "mla_decode/%s/racing_indices/%s/h%d", FORMAT_NAMES[racers[i].format],
+                      WAY_NAMES[way], racers[i].heads))
+                racing(t, racers[i].format, way, racers[i].heads);
     for (mla_way way = 0; way < WAY_COUNT; way++)
         for (int variant = 0; variant < 3; variant++) {
             const kv_format format = (kv_format)((way + 2 * variant) % FORMAT_COUNT);
