@@ -61,7 +61,7 @@ static const dcd_tensor_info quantize_fp8_tensors[] = {
 };
 
 static const dcd_tensor_info gemv_tensors[] = {
-    [GEMV_W] = IN("w", "[E, M, K] weights; NVFP4 takes K/2 bytes"),
+    [GEMV_W] = IN("w", "[E, M, K] weights; in nvfp4_gemv a row is K/2 bytes"),
     [GEMV_X] = IN("x", "[L or 1, N, K] activations, N at most 16"),
     [GEMV_ALPHA] = MAYBE("alpha", "f32 scalar, [E, 1] or [E, M]; multiplies"),
     [GEMV_BIAS] = MAYBE("bias", "[E, M] f32, bf16 or f16"),
