@@ -94,7 +94,8 @@ def main(build: Path, bundle: Path) -> None:
     shutil.copytree(ROOT / "tests", bundle / "tests", ignore=unused)
     shutil.copytree(ROOT / "client/python", bundle / "client/python", ignore=unused)
     shutil.copytree(ROOT / "docs", bundle / "docs")
-    shutil.copy(ROOT / "pyproject.toml", bundle)
+    for name in "README.md", "pyproject.toml":
+        shutil.copy(ROOT / name, bundle)
     shutil.copy(ROOT / "scripts" / "run-tests", bundle)
     (bundle / "SOURCES").write_text(describe_sources() + "\n")
     add_test_list(build, bundle)

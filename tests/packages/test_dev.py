@@ -41,6 +41,11 @@ def test_a_bundle_needs_no_library_of_the_system_but_the_basics(bundle):
     assert all(SYSTEM.match(name) for name in outside), outside
 
 
+def test_a_bundle_has_the_pages_whose_code_its_tests_run(bundle):
+    for page in "README.md", "docs/python.md":
+        assert (bundle / page).read_text() == (CHECKOUT / page).read_text()
+
+
 def test_a_bundle_runs_its_tests_and_names_its_sources(bundle):
     done, verdicts = run_tests(bundle, r"^(formats|conformance\.cpu\.host)$")
     assert verdicts == {"formats": "passed", "conformance.cpu.host": "passed"}, done.stdout
