@@ -46,8 +46,7 @@ template <class T> class Loader {
         CacheTile<T> tile = {};
         CacheRow rows[T::STRIPS];
 #pragma unroll
-        for (int i = 0; i < T::STRIPS; i++)
-            rows[i] = inside(i) ? piece.list.locate(p, position(i), entries[i]) : CacheRow{-1, 0};
+        for (int i = 0; i < T::STRIPS; i++) rows[i] = piece.locate(p, own + LINES * i, entries[i]);
         own += T::TOKENS;
         fetch();
 #pragma unroll
@@ -64,13 +63,9 @@ template <class T> class Loader {
     uint32_t own = this_line(); // this lane's first token of the next tile, within the piece
     int entries[T::STRIPS];
 
-    DEVICE bool inside(int strip) const { return own + LINES * strip < uint32_t(piece.count); }
-    DEVICE int position(int strip) const { return piece.begin + own + LINES * strip; }
-
     DEVICE void fetch() {
 #pragma unroll
-        for (int i = 0; i < T::STRIPS; i++)
-            entries[i] = inside(i) ? piece.list.fetch(p, position(i)) : 0;
+        for (int i = 0; i < T::STRIPS; i++) entries[i] = piece.fetch(p, own + LINES * i);
     }
 };
 
