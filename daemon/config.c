@@ -39,7 +39,8 @@ static const setting settings_table[] = {
     {"backend", TEXT, AT(backend), "NAME", "auto", 0, 0, "auto, cuda, hip or cpu"},
     {"device", NUMBER, AT(device), "N", "0", 0, 1023, "which GPU"},
     {"listen", URLS, AT(listen), "URL", NULL, 0, 0,
-     "ipc://, tcp:// or tls+tcp://; may be repeated (default: a local $DECODED_URL, or " "this user's socket)"},
+     "ipc://, tcp:// or tls+tcp://; may be repeated (default: a local $DECODED_URL, or "
+     "this user's socket)"},
     {"stats", URL, AT(stats), "URL", NULL, 0, 0,
      "the stats socket (default, and beside a TCP one: the first ipc:// URL + .stats)"},
     {"metrics", ADDRESS, AT(metrics), "HOST:PORT", NULL, 0, 0,

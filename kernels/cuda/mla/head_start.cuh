@@ -43,9 +43,8 @@ template <int WINDOW> class HeadStartCursor : Cursor<WINDOW> {
     bool unused;
 };
 
-// While the block plans, 128 threads warm the L2 with the indices
-// and queries that this team needs first if the lengths are equal. If not, some other team needs
-// them.
+// While the block plans, 128 threads warm the L2 with the indices and queries that this team needs
+// first if the lengths are equal. If not, some other team needs them.
 DEVICE void prefetch_inputs(const Params &p, int thread) {
     constexpr int LINE = 128, INDEX_LINES = 16;
     const auto prefetch = [](const operand &tensor, const Stretch &share, int line) {
