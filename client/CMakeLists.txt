@@ -4,11 +4,8 @@ target_link_libraries(decoded_nng PRIVATE nng_streams)
 target_link_options(decoded_nng PRIVATE LINKER:-z,nodelete INTERFACE LINKER:--no-as-needed)
 set_target_properties(decoded_nng PROPERTIES SOVERSION 0)
 
-add_library(decoded_client SHARED
-  lib/buffers.c lib/call.c lib/client.c lib/descriptors.c lib/doorbell.c lib/driver.c
-  lib/driver_cuda.c lib/driver_hip.c
-  lib/json.c lib/link.c lib/mapping.c lib/names.c lib/outputs.c lib/request.c lib/stats.c
-  lib/submit.c)
+file(GLOB library CONFIGURE_DEPENDS lib/*.c)
+add_library(decoded_client SHARED ${library})
 set_target_properties(decoded_client PROPERTIES OUTPUT_NAME decoded)
 target_include_directories(decoded_client
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>

@@ -2,7 +2,7 @@
 #ifndef DECODED_DAEMON_CONFIG_H
 #define DECODED_DAEMON_CONFIG_H
 
-#include "proto/local.h"
+#include "proto/wire/local.h"
 
 enum { MAX_LISTENERS = 8, MAX_CHECKPOINTS = 16 };
 

@@ -1,8 +1,8 @@
 /* decoded starts as the keeper, which runs this same program again as its engine. */
+#include "daemon/admin/checks.h"
+#include "daemon/engine.h"
 #include "daemon/keeper/keeper.h"
 #include "daemon/log.h"
-#include "daemon/server/checks.h"
-#include "daemon/server/engine.h"
 
 #include <signal.h>
 #include <stdlib.h>

@@ -3,10 +3,8 @@ add_library(memfd STATIC memfd.c)
 target_link_libraries(memfd PUBLIC proto)
 
 # The loader and the CPU back end.
-add_library(kernels STATIC loader.c
-  cpu/backend.c cpu/kernel.c cpu/pool.c cpu/rows.c cpu/stream.c
-  cpu/copy.c cpu/gdn_conv.c cpu/gdn_decode.c cpu/gdn_requests.c cpu/gemv.c
-  cpu/mla_append.c cpu/mla_cache.c cpu/mla_decode.c cpu/quantize.c)
+file(GLOB cpu CONFIGURE_DEPENDS cpu/*.c)
+add_library(kernels STATIC loader.c ${cpu})
 # Without fused multiply-adds, a vectorised loop and its remainder round alike.
 target_compile_options(kernels PRIVATE -ffp-contract=off)
 set_source_files_properties(cpu/rows.c PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)

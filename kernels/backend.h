@@ -7,7 +7,7 @@
 #ifndef DECODED_KERNELS_BACKEND_H
 #define DECODED_KERNELS_BACKEND_H
 
-#include "proto/ops.h"
+#include "proto/ops/ops.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -1,12 +1,12 @@
 # The contract, which needs no library.
-add_library(proto STATIC
-  check.c check_gdn.c check_gemv.c check_mla.c check_runs.c error.c layout.c op_call.c op_check.c
-  op_table.c)
+file(GLOB ops CONFIGURE_DEPENDS ops/*.c)
+add_library(proto STATIC error.c layout.c ${ops})
 target_include_directories(proto PUBLIC ${PROJECT_SOURCE_DIR} include)
 target_link_libraries(proto PUBLIC m)
 
 # How it travels between processes.
-add_library(wire STATIC keepalive.c local.c wire_call.c wire_read.c wire_write.c)
+file(GLOB wire CONFIGURE_DEPENDS wire/*.c)
+add_library(wire STATIC ${wire})
 target_link_libraries(wire PUBLIC proto PkgConfig::msgpack)
 
 add_library(nng_streams OBJECT nng_streams.c)

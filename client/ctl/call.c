@@ -3,7 +3,7 @@
 #include "client/ctl/command.h"
 #include "client/ctl/safetensors.h"
 #include "proto/layout.h"
-#include "proto/ops.h"
+#include "proto/ops/ops.h"
 
 #include <inttypes.h>
 #include <math.h>

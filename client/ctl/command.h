@@ -5,7 +5,7 @@
 #ifndef DECODED_CTL_COMMAND_H
 #define DECODED_CTL_COMMAND_H
 
-#include "proto/local.h"
+#include "proto/wire/local.h"
 
 #include <decoded/decoded.h>
 #include <jansson.h>

@@ -3,7 +3,7 @@
 #define DECODED_CTL_DEMO_H
 
 #include "client/ctl/command.h"
-#include "proto/ops.h"
+#include "proto/ops/ops.h"
 
 /* One call's tensors on the host, indexed by the constants of args.h. */
 typedef struct scene {

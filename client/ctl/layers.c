@@ -10,9 +10,9 @@
  * in other formats, such as fp8, keep their tensors' own names only. */
 #include "client/ctl/command.h"
 #include "client/ctl/plan.h"
-#include "proto/args.h"
 #include "proto/formats.h"
 #include "proto/layout.h"
+#include "proto/ops/args.h"
 
 enum { WEIGHT, PACKED, SCALE, MULTIPLIER, DIVISOR, BIAS, PART_COUNT };
 static const char *const part_names[PART_COUNT] = {

@@ -3,7 +3,7 @@
 
 #include "client/ctl/command.h"
 #include "proto/layout.h"
-#include "proto/wire.h"
+#include "proto/wire/wire.h"
 
 #define EXPERTS "experts."
 #define refuse(format, ...)                                                                        \

@@ -3,7 +3,7 @@
 #ifndef DECODED_CTL_PRIVATE_DAEMON_H
 #define DECODED_CTL_PRIVATE_DAEMON_H
 
-#include "proto/local.h"
+#include "proto/wire/local.h"
 
 #include <decoded/decoded.h>
 

@@ -3,7 +3,7 @@
 #define DECODED_CLIENT_CALL_H
 
 #include "client/lib/link.h"
-#include "proto/wire_call.h"
+#include "proto/wire/wire_call.h"
 
 struct dcd_call {
     /* An inline tensor here has the caller's own address and strides. Names are owned. */

@@ -4,7 +4,7 @@
 
 #include "client/lib/json.h"
 #include "client/lib/link.h"
-#include "proto/local.h"
+#include "proto/wire/local.h"
 
 #include <stdatomic.h>
 

@@ -3,7 +3,7 @@
  * The daemon's death shows only as a hang-up of the wake socket. A waiting thread looks at it
  * between sleeps. A waiting GPU stream cannot, so the first dcd_doorbell_enqueue starts a watcher,
  * which from a hang-up on answers every ring itself. */
-#include "proto/doorbell.h"
+#include "proto/wire/doorbell.h"
 #include "client/lib/descriptors.h"
 #include "client/lib/driver.h"
 #include "client/lib/request.h"

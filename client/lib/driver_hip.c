@@ -2,7 +2,7 @@
  * 7, so they are declared here and the library builds without ROCm. */
 #include "client/lib/driver.h"
 #include "client/lib/hip_library.h"
-#include "proto/hip_descriptor.h"
+#include "proto/wire/hip_descriptor.h"
 
 #include <stdio.h>
 

@@ -2,7 +2,7 @@
 #ifndef DECODED_CLIENT_JSON_H
 #define DECODED_CLIENT_JSON_H
 
-#include "proto/wire.h"
+#include "proto/wire/wire.h"
 
 #include <jansson.h>
 

@@ -1,7 +1,7 @@
 #include "client/lib/link.h"
 
-#include "proto/keepalive.h"
-#include "proto/local.h"
+#include "proto/wire/keepalive.h"
+#include "proto/wire/local.h"
 
 #include <errno.h>
 #include <nng/protocol/reqrep0/req.h>

@@ -2,7 +2,7 @@
 #ifndef DECODED_CLIENT_OUTPUTS_H
 #define DECODED_CLIENT_OUTPUTS_H
 
-#include "proto/wire.h"
+#include "proto/wire/wire.h"
 
 /* Where one part of a reply belongs. */
 typedef struct output {

@@ -2,7 +2,7 @@
  * requests have no numbers, and a repeated restart would be a second restart. */
 #include "client/lib/json.h"
 #include "client/lib/link.h"
-#include "proto/local.h"
+#include "proto/wire/local.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -9,7 +9,7 @@
 #include "daemon/config.h"
 #include "daemon/device/usage.h"
 #include "kernels/backend.h"
-#include "proto/doorbell.h"
+#include "proto/wire/doorbell.h"
 
 #include <uthash.h>
 

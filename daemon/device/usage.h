@@ -3,7 +3,7 @@
 #ifndef DECODED_DAEMON_DEVICE_USAGE_H
 #define DECODED_DAEMON_DEVICE_USAGE_H
 
-#include "proto/ops.h"
+#include "proto/ops/ops.h"
 
 #include <stdatomic.h>
 

@@ -6,7 +6,7 @@
 #ifndef DECODED_DAEMON_KEEPER_LINK_H
 #define DECODED_DAEMON_KEEPER_LINK_H
 
-#include "proto/local.h"
+#include "proto/wire/local.h"
 
 #include <signal.h>
 

@@ -2,7 +2,7 @@
 #ifndef DECODED_KERNELS_CPU_MLA_CACHE_H
 #define DECODED_KERNELS_CPU_MLA_CACHE_H
 
-#include "proto/args.h"
+#include "proto/ops/args.h"
 
 /* `row` is page * page_size + offset, and lies inside the cache. */
 void load_cache_row(float *values, const mla_cache *cache, kv_format format, int64_t row);

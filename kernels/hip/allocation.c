@@ -2,7 +2,7 @@
  * imported one has that of its descriptor, a dma-buf, which tells it to lseek. */
 #include "kernels/hip/allocation.h"
 #include "kernels/hip/status.h"
-#include "proto/hip_descriptor.h"
+#include "proto/wire/hip_descriptor.h"
 
 #include <pthread.h>
 #include <stdlib.h>

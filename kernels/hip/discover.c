@@ -3,7 +3,7 @@
 #include "kernels/hip/discover.h"
 #include "kernels/hip/allocation.h"
 #include "kernels/hip/status.h"
-#include "proto/hip_descriptor.h"
+#include "proto/wire/hip_descriptor.h"
 
 #include <stdio.h>
 #include <string.h>

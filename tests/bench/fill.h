@@ -3,7 +3,7 @@
 #ifndef DECODED_BENCH_FILL_H
 #define DECODED_BENCH_FILL_H
 
-#include "proto/args.h"
+#include "proto/ops/args.h"
 
 #if defined(__CUDACC__) || defined(__HIP__)
 #define FILL_FUNCTION static inline __attribute__((host, device))

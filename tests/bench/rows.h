@@ -2,7 +2,7 @@
 #ifndef DECODED_BENCH_ROWS_H
 #define DECODED_BENCH_ROWS_H
 
-#include "proto/ops.h"
+#include "proto/ops/ops.h"
 
 typedef struct mla_sizes {
     kv_format format;

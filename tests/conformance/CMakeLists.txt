@@ -3,8 +3,8 @@ target_link_libraries(harness PUBLIC kernels reference)
 # Cases describe a problem by its first fields and leave the rest at their defaults.
 target_compile_options(harness PUBLIC -Wno-missing-field-initializers)
 
-add_library(conformance_cases STATIC main.c cases_backend.c cases_gdn.c cases_gemv.c cases_mla.c
-  cases_mla_append.c cases_mla_indices.c cases_mla_inputs.c cases_small.c cases_steps.c)
+file(GLOB cases CONFIGURE_DEPENDS cases_*.c)
+add_library(conformance_cases STATIC main.c ${cases})
 target_link_libraries(conformance_cases PUBLIC harness)
 
 add_executable(decoded-conformance runner_direct.c)

@@ -1,6 +1,6 @@
 /* libdecoded's reading of replies. An input's first byte chooses a function of the library, and a
  * server in this process answers its first request with the rest. */
-#include "proto/wire.h"
+#include "proto/wire/wire.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <decoded/decoded.h>

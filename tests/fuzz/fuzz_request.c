@@ -3,7 +3,7 @@
  * An input is one client's messages, with SEPARATOR between them. Each gets the client's token and
  * its number. Handles are never used twice, so an input writes HANDLE and a byte n for the n-th one
  * after its client's. Every message must get a well-formed reply. */
-#include "daemon/server/engine.h"
+#include "daemon/engine.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <endian.h>

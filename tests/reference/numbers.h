@@ -2,7 +2,7 @@
 #ifndef DECODED_TESTS_NUMBERS_H
 #define DECODED_TESTS_NUMBERS_H
 
-#include "proto/ops.h"
+#include "proto/ops/ops.h"
 
 /* `index` counts values, so for e2m1 it counts nibbles. Storing rounds to nearest even; e4m3 and
  * e2m1 saturate, and the wider formats overflow to infinity. */

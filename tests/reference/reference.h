@@ -6,7 +6,7 @@
 #ifndef DECODED_TESTS_REFERENCE_H
 #define DECODED_TESTS_REFERENCE_H
 
-#include "proto/ops.h"
+#include "proto/ops/ops.h"
 
 /* `count` values that the call must leave `offset` bytes into one of its tensors. */
 typedef struct ref_row {

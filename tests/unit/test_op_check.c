@@ -7,7 +7,7 @@
  *     causal:false             an option
  *
  * A refusal gives the start of the message, which is the name of the tensor at fault. */
-#include "proto/ops.h"
+#include "proto/ops/ops.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -1,5 +1,5 @@
 /* The watch over nng's reaper thread, with that thread free and held. */
-#include "daemon/server/reaper_watch.h"
+#include "daemon/net/reaper_watch.h"
 
 #include <nng/nng.h>
 #include <nng/protocol/pair0/pair.h>

@@ -4,7 +4,7 @@
 #define DECODED_KERNELS_CUDA_GEMV_PARAMS_CUH
 
 #include "kernels/cuda/ptx.cuh"
-#include "proto/args.h"
+#include "proto/ops/args.h"
 
 #include <cuda.h>
 

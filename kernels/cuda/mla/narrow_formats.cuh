@@ -14,7 +14,7 @@
 #define DECODED_KERNELS_CUDA_MLA_NARROW_FORMATS_CUH
 
 #include "kernels/cuda/ptx.cuh"
-#include "proto/args.h"
+#include "proto/ops/args.h"
 
 namespace mla {
 

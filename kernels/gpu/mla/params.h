@@ -8,7 +8,7 @@
 #define DECODED_KERNELS_GPU_MLA_PARAMS_H
 
 #include "kernels/gpu/platform.cuh"
-#include "proto/args.h"
+#include "proto/ops/args.h"
 
 namespace mla {
 

@@ -1,0 +1,241 @@
+#include "daemon/admin/metrics.h"
+
+#include "daemon/memory/buffers.h"
+#include "daemon/memory/names.h"
+#include "daemon/memory/slabs.h"
+
+#include <inttypes.h>
+
+enum { MAX_NAMES = 64 };
+#define OTHER_NAMES "(other)"
+
+enum { CLIENTS, MEMORY, QUEUED, CALLS, ERRORS, BYTES, GPU_NS, QUEUE_NS, FIGURES };
+enum { FIRST_COUNTER = CALLS };
+
+static const struct {
+    const char *name, *help;
+} figures[FIGURES] = {
+    [CLIENTS] = {"clients", "Clients, by the name that they gave."},
+    [MEMORY] = {"client_memory_bytes", "Memory that their buffers hold."},
+    [QUEUED] = {"client_queued_requests", "Their unanswered requests."},
+    [CALLS] = {"client_calls_total", "Their calls that ran."},
+    [ERRORS] = {"client_errors_total", "Their requests and doorbell runs that failed."},
+    [BYTES] = {"client_bytes_total", "Bytes that their calls moved."},
+    [GPU_NS] = {"client_gpu_seconds_total", "Their time from launch to completion."},
+    [QUEUE_NS] = {"client_queue_seconds_total", "Their time from arrival to launch."},
+};
+
+/* As a label's value: escaped, and valid UTF-8. */
+typedef struct label {
+    char text[2 * sizeof((device_info *)0)->name];
+} label;
+
+/* A process has one engine. */
+static struct {
+    label name;
+    uint64_t departed[FIGURES];
+} groups[MAX_NAMES + 1] = {{.name = {OTHER_NAMES}}};
+static int group_count = 1;
+
+static label label_of(const char *text) {
+    label out = {""};
+    char *to = out.text;
+    for (size_t left = strlen(text); left > 0;) {
+        const size_t length = utf8_length(text, left), taken = length ? length : 1;
+        if (*text == '\\' || *text == '"') *to++ = '\\';
+        to = mempcpy(to, length && (unsigned char)*text >= ' ' ? text : "?", taken);
+        text += taken;
+        left -= taken;
+    }
+    return out;
+}
+
+void metrics_add_client(client *c) {
+    const label text = label_of(c->name);
+    int group = 0;
+    while (group < group_count && strcmp(groups[group].name.text, text.text) != 0) group++;
+    c->metrics_group = group <= MAX_NAMES ? group : 0;
+    if (c->metrics_group == group_count) groups[group_count++].name = text;
+}
+
+static void add_figures(const client *c, int first, uint64_t sums[FIGURES]) {
+    uint64_t own[FIGURES] = {
+        [CLIENTS] = 1,
+        [MEMORY] = c->memory_bytes,
+        [QUEUED] = c->waiting + c->active,
+        [CALLS] = count_of(&c->usage.calls),
+        [BYTES] = count_of(&c->usage.bytes),
+        [GPU_NS] = count_of(&c->usage.gpu.sum_ns),
+        [QUEUE_NS] = count_of(&c->usage.queue.sum_ns),
+    };
+    for (int code = DCD_OK + 1; code < CODE_COUNT; code++)
+        own[ERRORS] += count_of(&c->usage.errors[code]);
+    for (int i = first; i < FIGURES; i++) sums[i] += own[i];
+}
+
+void metrics_remove_client(const client *c) {
+    add_figures(c, FIRST_COUNTER, groups[c->metrics_group].departed);
+}
+
+/* A page in the making, and the metric that its next samples belong to. */
+typedef struct page {
+    FILE *out;
+    const char *metric;
+} page;
+
+static void begin_typed(page *p, const char *metric, const char *type, const char *help) {
+    p->metric = metric;
+    fprintf(p->out, "# HELP decoded_%s %s\n# TYPE decoded_%s %s\n", metric, help, metric, type);
+}
+
+static void begin(page *p, const char *metric, const char *help) {
+    begin_typed(p, metric, strstr(metric, "_total") ? "counter" : "gauge", help);
+}
+
+static void sample(const page *p, const char *key, const char *text, uint64_t value) {
+    fprintf(p->out, "decoded_%s{%s=\"%s\"} %" PRIu64 "\n", p->metric, key, text, value);
+}
+
+static void seconds(const page *p, const char *suffix, const char *key, const char *text,
+                    uint64_t ns) {
+    fprintf(p->out, "decoded_%s%s{%s=\"%s\"} %.9f\n", p->metric, suffix, key, text,
+            (double)ns / 1e9);
+}
+
+static void single(page *p, const char *metric, uint64_t value, const char *help) {
+    begin(p, metric, help);
+    fprintf(p->out, "decoded_%s %" PRIu64 "\n", metric, value);
+}
+
+static void put_engine(page *p, const engine *e) {
+    static const char *const states[] = {"loading", "serving", "stalled", "draining"};
+    const char *state = engine_state(e, now_ns());
+    begin(p, "build_info", "The program and its device.");
+    fprintf(p->out,
+            "decoded_build_info{version=\"%s\",backend=\"%s\",device=\"%s\",uuid=\"%s\"} 1\n",
+            DECODED_VERSION, e->api->name, label_of(e->device.name).text, e->device.uuid);
+    begin(p, "state", "1 for the state that the engine is in.");
+    for (size_t i = 0; i < COUNT_OF(states); i++)
+        sample(p, "state", states[i], strcmp(state, states[i]) == 0);
+    single(p, "start_time_seconds", e->journal.created_s,
+           "The Unix time at which the keeper started, with no memory.");
+    single(p, "engine_restarts_total", e->journal.ledger->epoch - 1, "Engines after the first.");
+    single(p, "engine_crashes_total", engine_crashes(e), "Engines that ended without a drain.");
+    begin(p, "errors_total", "Requests that failed, by code.");
+    for (int code = DCD_OK + 1; code < CODE_COUNT; code++)
+        sample(p, "code", dcd_code_name((dcd_code)code), count_of(&e->errors[code]));
+}
+
+static void put_memory(page *p, const engine *e) {
+    begin(p, "memory_bytes", "Memory that buffers hold, published ones too.");
+    sample(p, "memory", "device", engine_device_bytes(e));
+    sample(p, "memory", "host", e->pool_bytes[POOL_HOST]);
+    begin(p, "memory_limit_bytes", "The most that they may hold.");
+    sample(p, "memory", "device", e->settings.max_memory);
+    sample(p, "memory", "host", e->settings.max_host_memory);
+    single(p, "published_bytes", e->published_bytes, "Memory of published tensors.");
+    single(p, "workspace_bytes", count_of(&e->device_stats.workspace_bytes),
+           "Device memory that kernels work in.");
+    single(p, "slabs", HASH_COUNT(e->slabs), "Allocations, each a file descriptor.");
+    single(p, "buffers", HASH_COUNT(e->buffers), "Buffers of all clients.");
+    single(p, "names", HASH_COUNT(e->names), "Published names.");
+}
+
+static void put_device_work(page *p, const device_stats *stats) {
+    single(p, "plans", count_of(&stats->plans), "Cached plans.");
+    single(p, "plan_hits_total", count_of(&stats->plan_hits), "Plans found in the cache.");
+    single(p, "plan_misses_total", count_of(&stats->plan_misses), "Plans made.");
+    single(p, "plan_evictions_total", count_of(&stats->plan_evictions), "Plans dropped for room.");
+    single(p, "merged_passes_total", count_of(&stats->merged_passes),
+           "Passes over weights that served several calls.");
+    single(p, "merged_calls_total", count_of(&stats->merged_calls), "Calls in such passes.");
+    single(p, "doorbell_runs_total", count_of(&stats->doorbell_runs), "Steps run by doorbell.");
+}
+
+static void put_histogram(const page *p, const char *op, const histogram *h) {
+    uint64_t count = 0;
+    for (int i = 0; i < HISTOGRAM_BUCKETS; i++) {
+        char bound[32] = "+Inf";
+        if (i + 1 < HISTOGRAM_BUCKETS) snprintf(bound, sizeof bound, "%.9g", (1 << i) / 1e6);
+        count += count_of(&h->buckets[i]);
+        fprintf(p->out, "decoded_%s_bucket{op=\"%s\",le=\"%s\"} %" PRIu64 "\n", p->metric, op,
+                bound, count);
+    }
+    seconds(p, "_sum", "op", op, count_of(&h->sum_ns));
+    fprintf(p->out, "decoded_%s_count{op=\"%s\"} %" PRIu64 "\n", p->metric, op, count);
+}
+
+static void put_ops(page *p, const usage *ops) {
+    begin(p, "op_calls_total", "Calls that ran.");
+    for (int op = 0; op < OP_COUNT; op++)
+        sample(p, "op", op_table[op].name, count_of(&ops[op].calls));
+    begin(p, "op_bytes_total", "Bytes that they moved.");
+    for (int op = 0; op < OP_COUNT; op++)
+        sample(p, "op", op_table[op].name, count_of(&ops[op].bytes));
+    begin_typed(p, "op_queue_seconds", "histogram", "Time from arrival to launch.");
+    for (int op = 0; op < OP_COUNT; op++) put_histogram(p, op_table[op].name, &ops[op].queue);
+    begin_typed(p, "op_gpu_seconds", "histogram", "Time from launch to completion.");
+    for (int op = 0; op < OP_COUNT; op++) put_histogram(p, op_table[op].name, &ops[op].gpu);
+    begin(p, "op_errors_total", "Calls that failed, by code.");
+    for (int op = 0; op < OP_COUNT; op++)
+        for (int code = DCD_OK + 1; code < CODE_COUNT; code++)
+            if (count_of(&ops[op].errors[code]))
+                fprintf(p->out, "decoded_%s{op=\"%s\",code=\"%s\"} %" PRIu64 "\n", p->metric,
+                        op_table[op].name, dcd_code_name((dcd_code)code),
+                        count_of(&ops[op].errors[code]));
+}
+
+static void put_clients(page *p, const engine *e) {
+    uint64_t sums[COUNT_OF(groups)][FIGURES] = {{0}};
+    for (int g = 0; g < group_count; g++) memcpy(sums[g], groups[g].departed, sizeof sums[g]);
+    for (const client *c = e->clients; c; c = c->hh.next) add_figures(c, 0, sums[c->metrics_group]);
+    single(p, "clients_limit", e->settings.max_clients, "The most clients that there may be.");
+    for (int i = 0; i < FIGURES; i++) {
+        begin(p, figures[i].name, figures[i].help);
+        for (int g = 0; g < group_count; g++)
+            if (i == GPU_NS || i == QUEUE_NS)
+                seconds(p, "", "client", groups[g].name.text, sums[g][i]);
+            else
+                sample(p, "client", groups[g].name.text, sums[g][i]);
+    }
+}
+
+static http_status serve(void *context, const char *path, FILE *body) {
+    const engine *e = context;
+    if (strcmp(path, "/metrics") == 0) {
+        page p = {.out = body};
+        put_engine(&p, e);
+        put_memory(&p, e);
+        put_device_work(&p, &e->device_stats);
+        put_ops(&p, e->device_stats.ops);
+        put_clients(&p, e);
+        return HTTP_OK;
+    }
+    if (strcmp(path, "/healthz") == 0) {
+        fputs("ok\n", body);
+        return HTTP_OK;
+    }
+    if (strcmp(path, "/readyz") == 0) {
+        const char *state = engine_state(e, now_ns());
+        fprintf(body, "%s\n", state);
+        return strcmp(state, "serving") == 0 ? HTTP_OK : HTTP_UNAVAILABLE;
+    }
+    fputs("the pages are /metrics, /healthz and /readyz\n", body);
+    return HTTP_NOT_FOUND;
+}
+
+dcd_code metrics_restore(engine *e, int *fd, dcd_error *error) {
+    const int taken = *fd;
+    *fd = -1;
+    return http_serve(&e->metrics, &e->loop, taken, serve, e, error);
+}
+
+dcd_code metrics_open(engine *e, dcd_error *error) {
+    if (!e->settings.metrics || e->metrics.handler) return DCD_OK;
+    int fd;
+    TRY(http_bind(e->settings.metrics, &fd, error));
+    wire_writer record;
+    record_begin(&record, "metrics");
+    journal_put(&e->journal, journal_new_id(&e->journal), &record, fd, -1);
+    return metrics_restore(e, &fd, error);
+}

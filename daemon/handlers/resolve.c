@@ -1,0 +1,152 @@
+#include "daemon/handlers/resolve.h"
+
+#include "daemon/memory/names.h"
+#include "proto/layout.h"
+
+#include <stdlib.h>
+
+/* More than any request may carry; it keeps the sums of inline sizes from overflowing. */
+#define HUGE_INLINE_BYTES (UINT64_C(1) << 40)
+
+/* If `w` names a layer, takes it and the inputs that the call leaves out from there. */
+static void expand_layer(engine *e, wire_call *call) {
+    if (call->op != OP_NVFP4_GEMV && call->op != OP_GEMV) return;
+    const wire_tensor w = call->tensors[GEMV_W];
+    const op_info *info = &op_table[call->op];
+    if (w.place != WIRE_NAME || !layer_part(e, w.name, &info->tensors[GEMV_W])) return;
+    for (int i = 0; i < info->tensor_count; i++) {
+        if (i != GEMV_W && call->tensors[i].place != WIRE_ABSENT) continue;
+        const name *member = layer_part(e, w.name, &info->tensors[i]);
+        if (member) call->tensors[i] = member->tensor;
+    }
+}
+
+static dcd_code locate(resolution *res, resolved_call *rc, int index, dcd_error *error) {
+    wire_tensor *tensor = &rc->wire.tensors[index];
+    const dcd_tensor_info *info = &op_table[rc->wire.op].tensors[index];
+    if (tensor->place == WIRE_ABSENT && info->role == DCD_OUTPUT && !info->optional)
+        tensor->place = WIRE_INLINE;
+    if (tensor->place == WIRE_NAME) {
+        name *n;
+        TRY(name_get(res->engine, tensor->name, &n, error));
+        *tensor = n->tensor;
+    }
+    rc->call.tensors[index].layout = tensor->layout;
+    if (tensor->place == WIRE_INLINE && !tensor->data.data && info->role != DCD_OUTPUT)
+        return fail(error, DCD_BAD_ARGUMENT, "needs a buffer, a name or inline data");
+    if (tensor->place != WIRE_BUFFER) return DCD_OK;
+
+    buffer *b;
+    TRY(buffer_find(res->engine, res->client, tensor->buffer, &b, error));
+    TRY(buffer_check_range(b, tensor->offset, (uint64_t)dcd_layout_span(&tensor->layout), error));
+    rc->call.tensors[index].data = buffer_address(b) + tensor->offset;
+    if (b->sealed) rc->sealed |= 1U << index;
+    return pins_add(res->pins, b, error);
+}
+
+static dcd_code place_inline(resolution *res, resolved_call *rc, dcd_error *error) {
+    dcd_layout outputs[OP_MAX_TENSORS];
+    bool inferred = false;
+    for (int i = 0; i < OP_MAX_TENSORS; i++) {
+        wire_tensor *tensor = &rc->wire.tensors[i];
+        if (tensor->place != WIRE_INLINE) continue;
+        if (tensor->layout.dtype == DCD_NO_DTYPE) {
+            if (!inferred) TRY(op_output_layouts(&rc->call, outputs, error));
+            inferred = true;
+            rc->call.tensors[i].layout = tensor->layout = outputs[i];
+        }
+        uint64_t bytes = (uint64_t)dcd_layout_span(&tensor->layout);
+        if (bytes > HUGE_INLINE_BYTES) bytes = HUGE_INLINE_BYTES;
+        tensor->offset = res->staged_bytes;
+        tensor->data.size = bytes;
+        res->inline_bytes += bytes;
+        res->staged_bytes += round_up(bytes, EXTENT_ALIGNMENT);
+    }
+    return DCD_OK;
+}
+
+static dcd_code locate_all(resolution *res, resolved_call *rc, dcd_error *error) {
+    const op_info *info = &op_table[rc->wire.op];
+    rc->call.op = rc->wire.op;
+    memcpy(rc->call.options, rc->wire.options, sizeof rc->call.options);
+    expand_layer(res->engine, &rc->wire);
+    for (int i = 0; i < info->tensor_count; i++) {
+        const dcd_code code = locate(res, rc, i, error);
+        if (code == DCD_OK) continue;
+        error_prefix(error, "%s", info->tensors[i].name);
+        return code;
+    }
+    return place_inline(res, rc, error);
+}
+
+static dcd_code counted(const resolution *res, const resolved_call *rc, dcd_code code) {
+    if (code != DCD_OK) count_up(&res->engine->device_stats.ops[rc->wire.op].errors[code], 1);
+    return code;
+}
+
+dcd_code resolve_read(resolution *res, msgpack_object_array calls, const char *fields,
+                      dcd_error *error) {
+    res->failed_call = -1;
+    if (calls.size > MAX_CALLS)
+        return fail(error, DCD_LIMIT, "got %u calls, and a list or step may have %d", calls.size,
+                    MAX_CALLS);
+    res->calls = calloc(calls.size ? calls.size : 1, sizeof *res->calls);
+    if (!res->calls) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for the calls");
+    res->count = (int)calls.size;
+    for (int i = 0; i < res->count; i++) {
+        resolved_call *rc = &res->calls[i];
+        res->failed_call = i;
+        if (fields) TRY(wire_only(&calls.ptr[i], fields, error));
+        TRY(wire_read_call(&calls.ptr[i], &rc->wire, error));
+        TRY(counted(res, rc, locate_all(res, rc, error)));
+    }
+    res->failed_call = -1;
+    return DCD_OK;
+}
+
+static dcd_code check_call(resolved_call *rc, char *inline_base, op_checked *checked,
+                           dcd_error *error) {
+    for (int i = 0; i < OP_MAX_TENSORS; i++)
+        if (rc->wire.tensors[i].place == WIRE_INLINE)
+            rc->call.tensors[i].data = inline_base + rc->wire.tensors[i].offset;
+    TRY(op_check(&rc->call, checked, error));
+    const uint32_t forbidden = checked->written & rc->sealed;
+    if (!forbidden) return DCD_OK;
+    return fail(error, DCD_DENIED, "%s: is published, and so cannot be written",
+                op_table[checked->op].tensors[__builtin_ctz(forbidden)].name);
+}
+
+dcd_code resolve_check(resolution *res, char *inline_base, program *out, dcd_error *error) {
+    *out = (program){.calls = malloc((res->count ? (size_t)res->count : 1) * sizeof *out->calls)};
+    if (!out->calls) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for the calls");
+    for (; out->count < res->count; out->count++) {
+        resolved_call *rc = &res->calls[out->count];
+        op_checked *checked = &out->calls[out->count];
+        res->failed_call = out->count;
+        TRY(counted(res, rc, check_call(rc, inline_base, checked, error)));
+        if (checked->empty) continue;
+        out->bytes += checked->bytes;
+        out->work += checked->work;
+    }
+    res->failed_call = -1;
+    const double most = (double)res->engine->settings.max_work;
+    if (out->work > most)
+        return fail(error, DCD_LIMIT, "this could work through %.3g bytes, and --max-work is %.3g",
+                    out->work, most);
+    const resolved_call *only = res->count == 1 ? res->calls : NULL;
+    out->on_published_weights = only &&
+                                (only->wire.op == OP_NVFP4_GEMV || only->wire.op == OP_GEMV) &&
+                                (only->sealed & 1U << GEMV_W);
+    return DCD_OK;
+}
+
+void resolve_release(resolution *res) {
+    free(res->calls);
+    res->calls = NULL;
+}
+
+void blame_call(int position, wire_writer *reply, dcd_error *error) {
+    if (position < 0) return;
+    wire_put_int(reply, "call", position);
+    error_prefix(error, "call %d", position);
+}

@@ -1,0 +1,164 @@
+#include "daemon/handlers/steps.h"
+
+#include "daemon/handlers/resolve.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+/* Of all a client's steps together, which bounds their host memory and their graphs. */
+enum { MAX_PREPARED_CALLS = 1 << 17 };
+
+typedef struct prepared {
+    step step;
+    uint64_t id;
+    resolution resolved; /* until it is recorded */
+    pin_list pins;
+    job restore_job;
+    UT_hash_handle hh;
+} prepared;
+
+static void discard(prepared *p) {
+    resolve_release(&p->resolved);
+    pins_release(&p->pins);
+    free(p->step.program.calls);
+    free(p);
+}
+
+static void discard_state(request *r) { discard(r->state); }
+
+static dcd_code compile(prepared *p, const wire_value *map, dcd_error *error) {
+    msgpack_object_array calls = {0};
+    p->resolved.pins = &p->pins;
+    p->resolved.failed_call = -1;
+    TRY(wire_get_list(map, "calls", WIRE_REQUIRED, &calls, error));
+    TRY(resolve_read(&p->resolved, calls, CALL_FIELDS, error));
+    for (int call = 0; call < p->resolved.count; call++) {
+        const wire_call *wire = &p->resolved.calls[call].wire;
+        for (int i = 0; i < OP_MAX_TENSORS; i++) {
+            if (wire->tensors[i].place != WIRE_INLINE) continue;
+            p->resolved.failed_call = call;
+            return fail(error, DCD_BAD_ARGUMENT,
+                        "%s: needs a buffer, because a prepared step has no inline tensors; `run` "
+                        "can write and read buffers",
+                        op_table[wire->op].tensors[i].name);
+        }
+    }
+    return resolve_check(&p->resolved, NULL, &p->step.program, error);
+}
+
+static void keep(client *c, prepared *p) {
+    resolve_release(&p->resolved);
+    HASH_ADD(hh, c->steps, step.number, sizeof p->step.number, p);
+    c->prepared_calls += (uint64_t)p->step.program.count;
+}
+
+static void drop(client *c, prepared *p) {
+    journal_send(&c->engine->journal, FRAME_DELETE, p->id);
+    HASH_DEL(c->steps, p); /* NOLINT(clang-analyzer-unix.Malloc): it loses track in uthash */
+    c->prepared_calls -= (uint64_t)p->step.program.count;
+    discard(p);
+}
+
+/* By handle and not by name, so that a later engine binds the same memory. */
+static void record_step(const client *c, const prepared *p) {
+    wire_writer record;
+    record_begin(&record, "step");
+    wire_put_uint(&record, "client", c->id);
+    wire_put_uint(&record, "number", p->step.number);
+    wire_open_list(&record, "calls");
+    for (int call = 0; call < p->resolved.count; call++) {
+        wire_open_map(&record, NULL);
+        wire_put_call(&record, &p->resolved.calls[call].wire);
+        wire_close(&record);
+    }
+    journal_put(&c->engine->journal, p->id, &record, -1, -1);
+}
+
+static dcd_code on_built(request *r, dcd_error *error) {
+    prepared *p = r->state;
+    const dcd_code code = request_outcome(r, error);
+    if (code != DCD_OK) blame_call(r->job.failed_call, &r->reply, error);
+    TRY(code);
+    record_step(r->client, p);
+    keep(r->client, p);
+    r->state = NULL;
+    wire_put_uint(&r->reply, "step", p->step.number);
+    return DCD_OK;
+}
+
+dcd_code handle_prepare(request *r, dcd_error *error) {
+    client *c = r->client;
+    engine *e = c->engine;
+    uint64_t *next_number = &e->journal.ledger->clients[c->slot].next_step;
+    if (steps_count(c) >= e->settings.max_steps)
+        return fail(error, DCD_LIMIT, "the client has %" PRIu64 " steps, which is --max-steps",
+                    steps_count(c));
+    if (*next_number > UINT32_MAX)
+        return fail(error, DCD_LIMIT, "the client has used up its 2^32 step numbers");
+    prepared *p = r->state = calloc(1, sizeof *p);
+    if (!p) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a step");
+    r->free_state = discard_state;
+    p->resolved = (resolution){.engine = e, .client = c};
+    const dcd_code code = compile(p, r->fields, error);
+    if (code != DCD_OK) blame_call(p->resolved.failed_call, &r->reply, error);
+    TRY(code);
+    if (c->prepared_calls + (uint64_t)p->resolved.count > MAX_PREPARED_CALLS)
+        return fail(error, DCD_LIMIT, "a client's steps may have %d calls in all",
+                    MAX_PREPARED_CALLS);
+
+    p->id = journal_new_id(&e->journal);
+    p->step.number = (uint32_t)(*next_number)++;
+    r->job.step = &p->step;
+    request_submit(r, JOB_ADD_STEP, on_built);
+    return DCD_OK;
+}
+
+dcd_code request_step(const request *r, step **found, dcd_error *error) {
+    uint64_t given = 0;
+    TRY(wire_get_uint(r->fields, "step", WIRE_REQUIRED, &given, error));
+    const uint32_t number = given > UINT32_MAX ? 0 : (uint32_t)given;
+    prepared *p;
+    HASH_FIND(hh, r->client->steps, &number, sizeof number, p);
+    if (!p) return fail(error, DCD_BAD_HANDLE, "this client has no step %" PRIu64, given);
+    *found = &p->step;
+    return DCD_OK;
+}
+
+static dcd_code on_removed(request *r, dcd_error *error) {
+    (void)error;
+    drop(r->client, (prepared *)r->job.step);
+    return DCD_OK;
+}
+
+dcd_code handle_release(request *r, dcd_error *error) {
+    TRY(request_step(r, &r->job.step, error));
+    request_submit(r, JOB_REMOVE_STEP, on_removed);
+    return DCD_OK;
+}
+
+uint64_t steps_count(const client *c) { return HASH_COUNT(c->steps); }
+
+void steps_forget_client(client *c) {
+    prepared *p, *next;
+    HASH_ITER (hh, c->steps, p, next) drop(c, p);
+}
+
+dcd_code step_restore(engine *e, uint64_t id, const wire_value *record, dcd_error *error) {
+    client *c;
+    uint64_t number = 0;
+    TRY(client_of_record(e, record, &c, error));
+    TRY(wire_get_uint(record, "number", WIRE_REQUIRED, &number, error));
+    prepared *p = calloc(1, sizeof *p);
+    if (!p) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a step");
+    p->id = id;
+    p->step.number = (uint32_t)number;
+    p->resolved.engine = e;
+    if (compile(p, record, error) != DCD_OK) {
+        discard(p);
+        return DCD_BAD_HANDLE; /* its client is told when it runs the step */
+    }
+    keep(c, p);
+    p->restore_job = (job){.kind = JOB_RESTORE_STEP, .lane = c->lane, .step = &p->step};
+    scheduler_submit(e->scheduler, &p->restore_job);
+    return DCD_OK;
+}

@@ -1,0 +1,118 @@
+/* write, read and run: bytes between messages and buffers, around a step if there is one. They
+ * pass through the pinned staging memory, on the client's lane, so they keep their place in order.
+ */
+#include "daemon/handlers/resolve.h"
+#include "daemon/handlers/steps.h"
+#include "daemon/memory/staging.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+typedef struct transfers {
+    int writes, reads;
+    bool is_run;
+    copy_span spans[]; /* the writes, then the reads */
+} transfers;
+
+static void free_transfers(request *r) { free(r->state); }
+
+/* Sets the span's side that is in the buffer. A write's `src` is its data in the message. */
+static dcd_code read_span(request *r, const wire_value *map, bool is_write, copy_span *span,
+                          dcd_error *error) {
+    uint64_t handle = 0, offset = 0;
+    wire_bytes data = {"", 0};
+    buffer *b;
+    TRY(wire_get_uint(map, "buffer", WIRE_REQUIRED, &handle, error));
+    TRY(wire_get_uint(map, "offset", WIRE_OPTIONAL, &offset, error));
+    if (is_write) TRY(wire_get_bytes(map, "data", WIRE_REQUIRED, &data, error));
+    span->bytes = data.size;
+    if (!is_write) TRY(wire_get_uint(map, "size", WIRE_REQUIRED, &span->bytes, error));
+    TRY(buffer_find(r->client->engine, r->client, handle, &b, error));
+    TRY(buffer_check_range(b, offset, span->bytes, error));
+    if (is_write && b->sealed)
+        return fail(error, DCD_DENIED, "buffer %" PRIu64 " is published, and so cannot be written",
+                    handle);
+    span->src = is_write ? data.data : buffer_address(b) + offset;
+    span->dst = is_write ? buffer_address(b) + offset : NULL;
+    return pins_add(&r->pins, b, error);
+}
+
+static dcd_code on_transfers_done(request *r, dcd_error *error) {
+    const transfers *t = r->state;
+    const dcd_code code = request_outcome(r, error);
+    if (code != DCD_OK) blame_call(r->job.failed_call, &r->reply, error);
+    if (code != DCD_OK && code != DCD_BAD_INDEX) return code;
+    if (t->is_run) {
+        request_put_times(r);
+        wire_open_list(&r->reply, "data");
+    }
+    const staged room = staging_at(r, 0);
+    for (const copy_span *span = t->spans + t->writes; span < t->spans + t->writes + t->reads;
+         span++)
+        wire_put_bytes(&r->reply, t->is_run ? NULL : "data",
+                       room.host + ((const char *)span->dst - room.pinned), span->bytes);
+    if (t->is_run) wire_close(&r->reply);
+    return code;
+}
+
+static dcd_code start_transfers(request *r, msgpack_object_array writes, msgpack_object_array reads,
+                                bool is_run, dcd_error *error) {
+    const uint32_t count = writes.size + reads.size;
+    if (count > MAX_CALLS)
+        return fail(error, DCD_LIMIT, "got %u writes and reads, and a run may have %d", count,
+                    MAX_CALLS);
+    transfers *t = r->state = malloc(sizeof *t + count * sizeof *t->spans);
+    if (!t) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a request");
+    r->free_state = free_transfers;
+    t->writes = (int)writes.size;
+    t->reads = (int)reads.size;
+    t->is_run = is_run;
+
+    uint64_t bytes = 0, padded = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        const bool is_write = i < writes.size;
+        const wire_value *map = is_write ? &writes.ptr[i] : &reads.ptr[i - writes.size];
+        if (is_run)
+            TRY(wire_only(map, is_write ? "buffer offset data" : "buffer offset size", error));
+        TRY(read_span(r, map, is_write, &t->spans[i], error));
+        bytes += t->spans[i].bytes;
+        padded += round_up(t->spans[i].bytes, EXTENT_ALIGNMENT);
+    }
+    TRY(staging_take(r, bytes, padded, error));
+
+    uint64_t offset = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        copy_span *span = &t->spans[i];
+        const staged room = staging_at(r, offset);
+        if (i < writes.size) {
+            memcpy(room.host, span->src, span->bytes);
+            span->src = room.pinned;
+        } else {
+            span->dst = room.pinned;
+        }
+        offset += round_up(span->bytes, EXTENT_ALIGNMENT);
+    }
+    r->job.before = (copy_list){t->spans, t->writes};
+    r->job.after = (copy_list){t->spans + t->writes, t->reads};
+    request_submit(r, JOB_RUN, on_transfers_done);
+    return DCD_OK;
+}
+
+dcd_code handle_write(request *r, dcd_error *error) {
+    const msgpack_object_array self = {1, &r->message.root}, none = {0};
+    return start_transfers(r, self, none, false, error);
+}
+
+dcd_code handle_read(request *r, dcd_error *error) {
+    const msgpack_object_array self = {1, &r->message.root}, none = {0};
+    return start_transfers(r, none, self, false, error);
+}
+
+dcd_code handle_run(request *r, dcd_error *error) {
+    msgpack_object_array writes = {0}, reads = {0};
+    TRY(request_step(r, &r->job.step, error));
+    TRY(request_read_deadline(r, error));
+    TRY(wire_get_list(r->fields, "write", WIRE_OPTIONAL, &writes, error));
+    TRY(wire_get_list(r->fields, "read", WIRE_OPTIONAL, &reads, error));
+    return start_transfers(r, writes, reads, true, error);
+}

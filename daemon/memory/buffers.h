@@ -1,0 +1,63 @@
+/* Buffers: ranges of slabs, which clients name by handle. A buffer goes when it has no owner, no
+ * published name and no pin. */
+#ifndef DECODED_DAEMON_MEMORY_BUFFERS_H
+#define DECODED_DAEMON_MEMORY_BUFFERS_H
+
+#include "daemon/memory/slabs.h"
+
+typedef struct buffer {
+    uint64_t id; /* its handle */
+    slab *slab;
+    uint64_t offset, size;
+    client *owner; /* NULL once freed */
+    uint64_t names, pins;
+    uid_t publisher;
+    bool sealed, recorded;
+    bool dirty; /* it has yet to be zeroed */
+    UT_hash_handle hh;
+    struct buffer *prev, *next;
+} buffer;
+
+static inline char *buffer_address(const buffer *b) { return b->slab->mapping.device + b->offset; }
+
+/* A new buffer takes three steps, because the driver is slow and the loop must not wait for it:
+ * reserve (or reserve_import) on the loop, realize on a worker unless it is ready, and commit on
+ * the loop. It comes pinned, so unpinning it at any point abandons it. */
+dcd_code buffer_reserve(client *c, pool from, uint64_t size, buffer **reserved, dcd_error *error);
+/* Exactly one of `ipc_handle` and `descriptor` is given; the descriptor is taken in any case. A
+ * `size` of 0 means the rest of the allocation. */
+dcd_code buffer_reserve_import(client *c, const uint8_t *ipc_handle, const slab_mapping *descriptor,
+                               uint64_t offset, uint64_t size, buffer **reserved, dcd_error *error);
+static inline bool buffer_is_ready(const buffer *b) { return b->slab->mapped && !b->dirty; }
+/* Blocks. Zeroes the buffer, or fills it from `source` if that is not NULL. */
+dcd_code buffer_realize(buffer *b, const buffer *source, dcd_error *error);
+void buffer_commit(buffer *b, client *owner);
+
+/* One of the client's own, or a published one. With no client, any buffer. */
+dcd_code buffer_find(engine *e, const client *c, uint64_t handle, buffer **found, dcd_error *error);
+dcd_code buffer_check_range(const buffer *b, uint64_t offset, uint64_t size, dcd_error *error);
+
+void buffer_seal(buffer *b, uid_t publisher);
+/* Each of these may release the buffer. */
+void buffer_disown(buffer *b);
+void buffer_unpin(buffer *b);
+void buffer_unname(buffer *b);
+
+/* The pins of one request or step. */
+typedef struct pin_list {
+    buffer **buffers;
+    size_t count, room;
+} pin_list;
+
+dcd_code pins_add(pin_list *pins, buffer *b, dcd_error *error);
+/* Takes over the pin that a reserved buffer comes with, even on failure. */
+dcd_code pins_adopt(pin_list *pins, buffer *reserved, dcd_error *error);
+void pins_release(pin_list *pins);
+
+void buffers_disown_all(client *c);
+
+/* From the keeper's records, pinned until `buffers_end_restore` releases what nothing holds. */
+dcd_code buffer_restore(engine *e, uint64_t id, const wire_value *record, dcd_error *error);
+void buffers_end_restore(engine *e);
+
+#endif

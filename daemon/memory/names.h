@@ -1,0 +1,36 @@
+/* Published names. Each is a tensor within a sealed buffer, and keeps that buffer alive. */
+#ifndef DECODED_DAEMON_MEMORY_NAMES_H
+#define DECODED_DAEMON_MEMORY_NAMES_H
+
+#include "daemon/memory/buffers.h"
+#include "proto/wire/wire_call.h"
+
+typedef struct name {
+    uint64_t id;
+    wire_tensor tensor; /* in buffer form */
+    buffer *buffer;     /* NULL while it is only staged */
+    uid_t publisher;
+    UT_hash_handle hh;
+    char text[];
+} name;
+
+/* Not yet in any table; free() discards it. */
+dcd_code name_create(wire_bytes text, const wire_value *tensor, name **created, dcd_error *error);
+/* NULL if there is none. */
+name *name_find(engine *e, wire_bytes text);
+/* The same, as not_found. */
+dcd_code name_get(engine *e, wire_bytes text, name **found, dcd_error *error);
+/* LAYER:ARGUMENT, if that is published and the argument is an input; else NULL. */
+name *layer_part(engine *e, wire_bytes layer, const dcd_tensor_info *argument);
+/* `denied` unless the user published it or is the administrator. */
+dcd_code name_check_owner(const name *n, uid_t uid, dcd_error *error);
+
+/* Seals the buffer, and replaces a name of the same text. */
+void name_publish(engine *e, name *n, buffer *b, uid_t publisher);
+void name_remove(engine *e, name *n);
+void names_clear(engine *e);
+void names_drop_staged(client *c);
+
+dcd_code name_restore(engine *e, uint64_t id, const wire_value *record, dcd_error *error);
+
+#endif

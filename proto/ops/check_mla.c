@@ -1,0 +1,230 @@
+/* The shape checks of mla_decode and mla_append. */
+#include "proto/ops/check.h"
+
+#include <math.h>
+
+/* A pass over the cache serves this many heads and queries, when work is counted. */
+enum { QUERY_ROWS_PER_PASS = 64 };
+
+static bool find_format(const op_call *call, int kv, kv_format *format) {
+    const dcd_dtype dtype = dtype_of(call, kv);
+    const int64_t row = extent(call, kv, -1);
+    if (row == MLA_KEY && dtype == DCD_BF16)
+        *format = KV_BF16;
+    else if (row == MLA_KEY && dtype == DCD_F16)
+        *format = KV_F16;
+    else if (row == MLA_KEY && (ONLY(dtype) & PACKED(DCD_E4M3)))
+        *format = KV_FP8;
+    else if (row == MLA_MXFP4_BYTES && (ONLY(dtype) & PACKED(DCD_E2M1)))
+        *format = KV_MXFP4;
+    else if (row == MLA_FP8_DS_BYTES && (ONLY(dtype) & PACKED(DCD_E4M3)))
+        *format = KV_FP8_DS;
+    else
+        return false;
+    return true;
+}
+
+/* [pages, page_size, row], or the same with a head axis of one entry before the row. */
+static bool is_paged(const op_call *call, int index) {
+    const int ndim = layout_of(call, index)->ndim;
+    return ndim == 3 || (ndim == 4 && extent(call, index, 2) == 1);
+}
+
+static dcd_code check_cache(const op_call *call, int kv, int scale, kv_format *format,
+                            dcd_error *error) {
+    if (!is_paged(call, kv) || !find_format(call, kv, format))
+        REFUSE(kv, "[pages, page_size, row], where a row is 576 bf16, f16 or e4m3 values, "
+                   "288 bytes of mxfp4 or 656 bytes of fp8_ds");
+    const int64_t pages = extent(call, kv, 0), page_size = extent(call, kv, 1);
+    if (page_size < 1 || page_size > INT32_MAX || pages * page_size > INT32_MAX)
+        REFUSE(kv, "a page size of 1 or more, and fewer than 2^31 rows in all");
+
+    static const char *const names[] = {"a bf16 cache", "an f16 cache", "an fp8 cache",
+                                        "an mxfp4 cache", "an fp8_ds cache"};
+    TRY(expect_presence(call, scale, *format == KV_FP8 || *format == KV_MXFP4, names[*format],
+                        error));
+    if (*format != KV_MXFP4) return expect_scalar(call, scale, error);
+    if (!(ONLY(dtype_of(call, scale)) & PACKED(DCD_E8M0)) || !is_paged(call, scale) ||
+        extent(call, scale, 0) != pages || extent(call, scale, 1) != page_size ||
+        extent(call, scale, -1) < MLA_MXFP4_SCALES)
+        REFUSE(scale, "u8 or e8m0 [pages, page_size, 18 or more], here [%d, %d, 18 or more]",
+               (int)pages, (int)page_size);
+    return DCD_OK;
+}
+
+static operand paged_operand(const op_call *call, int index) {
+    operand out = operand_of(call, index, 3);
+    if (has(call, index) && is_paged(call, index))
+        out.stride[2] = (int64_t)dcd_dtype_size(out.dtype);
+    return out;
+}
+
+static dcd_code bind_cache(const op_call *call, int kv, int scale, kv_format *format,
+                           mla_cache *cache, dcd_error *error) {
+    find_format(call, kv, format);
+    cache->kv = paged_operand(call, kv);
+    cache->scale = paged_operand(call, scale);
+    cache->pages = (int32_t)extent(call, kv, 0);
+    cache->page_size = (int32_t)extent(call, kv, 1);
+    return expect_aligned(call, kv, error);
+}
+
+static double row_bytes(const op_call *call, int kv, kv_format format) {
+    return (double)extent(call, kv, -1) * (double)dcd_dtype_size(dtype_of(call, kv)) +
+           (format == KV_MXFP4 ? MLA_MXFP4_SCALES : 0);
+}
+
+static int64_t batch_of(const op_call *call) {
+    return has(call, MLA_QO_INDPTR) ? extent(call, MLA_QO_INDPTR, 0) - 1 : extent(call, MLA_Q, 0);
+}
+
+static kv_addressing addressing_of(const op_call *call) {
+    if (has(call, MLA_KV_INDPTR)) return KV_CSR;
+    return has(call, MLA_BLOCK_TABLE) ? KV_TABLE : KV_TOPK;
+}
+
+static int index_tensor(const op_call *call) {
+    static const int tensors[] = {MLA_KV_INDICES, MLA_BLOCK_TABLE, MLA_TOPK_INDICES};
+    return tensors[addressing_of(call)];
+}
+
+static int64_t index_entries(const op_call *call) {
+    const int index = index_tensor(call);
+    return has(call, index) ? extent(call, index, -1) : extent(call, MLA_KV, 0);
+}
+
+static dcd_code check_addressing(const op_call *call, dcd_error *error) {
+    const int ways =
+        has(call, MLA_KV_INDPTR) + has(call, MLA_BLOCK_TABLE) + has(call, MLA_TOPK_INDICES);
+    if (ways != 1)
+        return fail(error, DCD_BAD_ARGUMENT,
+                    "got %d of kv_indptr, block_table and topk_indices, needs exactly one", ways);
+    const kv_addressing way = addressing_of(call);
+    const char *name = op_table[call->op].tensors[index_tensor(call)].name;
+    if (way != KV_CSR) {
+        TRY(expect_presence(call, MLA_KV_INDICES, false, name, error));
+        TRY(expect_presence(call, MLA_KV_LENS, way == KV_TABLE, name, error));
+    }
+
+    EXPECT(MLA_QO_INDPTR, ONLY(DCD_I32), "[B + 1]", ANY);
+    const int64_t batch = batch_of(call);
+    if (batch < 0 || batch > MAX_BATCH)
+        REFUSE(has(call, MLA_QO_INDPTR) ? MLA_QO_INDPTR : MLA_Q, "a batch B of 0 to %d requests",
+               MAX_BATCH);
+    EXPECT(MLA_KV_INDPTR, ONLY(DCD_I32), "[B + 1]", batch + 1);
+    EXPECT(MLA_KV_INDICES, ONLY(DCD_I32), "[entries]", ANY);
+    EXPECT(MLA_KV_LENS, ONLY(DCD_I32), "[B]", batch);
+    EXPECT(MLA_BLOCK_TABLE, ONLY(DCD_I32), "[B, max_pages]", batch, ANY);
+    EXPECT(MLA_TOPK_INDICES, ONLY(DCD_I32), "[T, k]", extent(call, MLA_Q, 0), ANY);
+    if (way != KV_TOPK && index_entries(call) * extent(call, MLA_KV, 1) > INT32_MAX)
+        REFUSE(index_tensor(call), "pages that hold fewer than 2^31 tokens for one request");
+    return DCD_OK;
+}
+
+dcd_code infer_mla_decode(const op_call *call, dcd_layout *outputs, dcd_error *error) {
+    EXPECT(MLA_Q, HALF_TYPES | ONLY(DCD_E4M3) | ONLY(DCD_U8), "[T, H, 576]", ANY, ANY, MLA_KEY);
+    const int64_t tokens = extent(call, MLA_Q, 0), heads = extent(call, MLA_Q, 1);
+    if (heads < 1 || heads > MLA_MAX_HEADS) REFUSE(MLA_Q, "1 to %d heads", MLA_MAX_HEADS);
+    if (tokens > MAX_TOKENS) REFUSE(MLA_Q, "at most %d queries", MAX_TOKENS);
+    const dcd_dtype q = dtype_of(call, MLA_Q);
+    const bool q_fp8 = dcd_dtype_size(q) == 1;
+    TRY(expect_presence(call, MLA_Q_SCALE, q_fp8, q_fp8 ? "an e4m3 q" : "a 16-bit q", error));
+    TRY(expect_scalar(call, MLA_Q_SCALE, error));
+
+    kv_format format;
+    TRY(check_cache(call, MLA_KV, MLA_KV_SCALE, &format, error));
+    if ((format == KV_BF16 || format == KV_F16) && q != dtype_of(call, MLA_KV))
+        REFUSE(MLA_Q, "the dtype of kv, %s", dcd_dtype_name(dtype_of(call, MLA_KV)));
+    TRY(check_addressing(call, error));
+    if (call->options[MLA_Q_FP8] == Q_FP8_ALWAYS && call->options[MLA_BATCH_INVARIANT] != 0)
+        return fail(error, DCD_BAD_ARGUMENT,
+                    "q_fp8=always cannot be given with batch_invariant: its scale spans the batch");
+
+    outputs[MLA_OUT] = dcd_dense(q == DCD_F16 ? DCD_F16 : DCD_BF16, DIMS(tokens, heads, MLA_VALUE));
+    outputs[MLA_LSE] = dcd_dense(DCD_F32, DIMS(tokens, heads));
+    return DCD_OK;
+}
+
+static void count_decode_work(const op_call *call, op_checked *checked) {
+    const mla_decode_args *args = &checked->args.mla_decode;
+    const mla_decode_shape *shape = &args->shape;
+    const double batch = shape->batch, heads = shape->heads, tokens = shape->tokens;
+    const bool several = shape->ragged && shape->addressing != KV_TOPK;
+    const double passes = ceil(heads * (several ? fmin(tokens, MAX_REQUEST_TOKENS) : 1) /
+                               QUERY_ROWS_PER_PASS); /* of one request, at most */
+    const double list = args->index_entries * row_bytes(call, MLA_KV, shape->format) *
+                        (shape->addressing == KV_TOPK ? 1 : args->cache.page_size);
+    double lists = tokens, list_passes = tokens * passes;
+    if (shape->addressing == KV_CSR) {
+        lists = 1;
+        list_passes = fmin(batch, MLA_MAX_REUSE) * passes;
+    } else if (shape->addressing == KV_TABLE) {
+        lists = batch;
+        list_passes = fmin(batch * passes, batch + tokens * heads / QUERY_ROWS_PER_PASS);
+    }
+    const double rest = bytes_of(call, MLA_Q) + bytes_of(call, MLA_OUT);
+    checked->bytes = lists * list + rest;
+    checked->work = list_passes * list + rest;
+}
+
+dcd_code bind_mla_decode(const op_call *call, op_checked *checked, dcd_error *error) {
+    mla_decode_args *args = &checked->args.mla_decode;
+    mla_decode_shape *shape = &args->shape;
+    TRY(bind_cache(call, MLA_KV, MLA_KV_SCALE, &shape->format, &args->cache, error));
+    TRY(expect_aligned(call, MLA_Q, error));
+    TRY(expect_aligned(call, MLA_OUT, error));
+
+    shape->addressing = addressing_of(call);
+    shape->q_dtype = dtype_of(call, MLA_Q) == DCD_U8 ? DCD_E4M3 : dtype_of(call, MLA_Q);
+    shape->tokens = (int32_t)extent(call, MLA_Q, 0);
+    shape->heads = (int32_t)extent(call, MLA_Q, 1);
+    shape->batch = (int32_t)batch_of(call);
+    shape->num_splits = (int32_t)call->options[MLA_NUM_SPLITS];
+    shape->ragged = has(call, MLA_QO_INDPTR);
+    shape->causal = call->options[MLA_CAUSAL] != 0;
+    shape->capped = (float)call->options[MLA_LOGIT_CAP] > 0;
+    shape->batch_invariant = call->options[MLA_BATCH_INVARIANT] != 0;
+    if (shape->format == KV_FP8 && shape->q_dtype != DCD_E4M3 && !shape->batch_invariant)
+        shape->q_fp8 = (q_fp8_mode)call->options[MLA_Q_FP8];
+
+    args->q = operand_of(call, MLA_Q, 3);
+    args->q.dtype = shape->q_dtype;
+    args->q_scale = operand_of(call, MLA_Q_SCALE, 0);
+    args->qo_indptr = operand_of(call, MLA_QO_INDPTR, 1);
+    args->kv_indptr = operand_of(call, MLA_KV_INDPTR, 1);
+    args->kv_lens = operand_of(call, MLA_KV_LENS, 1);
+    args->index = operand_of(call, index_tensor(call), shape->addressing == KV_CSR ? 1 : 2);
+    args->index_entries = (int32_t)index_entries(call);
+    args->sm_scale = (float)call->options[MLA_SM_SCALE];
+    args->logit_cap = (float)call->options[MLA_LOGIT_CAP];
+    args->out = operand_of(call, MLA_OUT, 3);
+    args->lse = operand_of(call, MLA_LSE, 2);
+
+    checked->empty = shape->tokens == 0 || shape->batch == 0;
+    count_decode_work(call, checked);
+    return DCD_OK;
+}
+
+dcd_code infer_mla_append(const op_call *call, dcd_layout *outputs, dcd_error *error) {
+    (void)outputs;
+    kv_format format;
+    EXPECT(APPEND_ROWS, HALF_TYPES, "[T, 576]", ANY, MLA_KEY);
+    EXPECT(APPEND_SLOTS, ONLY(DCD_I32), "[T]", extent(call, APPEND_ROWS, 0));
+    return check_cache(call, APPEND_KV, APPEND_KV_SCALE, &format, error);
+}
+
+dcd_code bind_mla_append(const op_call *call, op_checked *checked, dcd_error *error) {
+    mla_append_args *args = &checked->args.mla_append;
+    TRY(bind_cache(call, APPEND_KV, APPEND_KV_SCALE, &args->shape.format, &args->cache, error));
+    TRY(expect_aligned(call, APPEND_ROWS, error));
+    args->shape.rows_dtype = dtype_of(call, APPEND_ROWS);
+    args->rows = operand_of(call, APPEND_ROWS, 2);
+    args->slots = operand_of(call, APPEND_SLOTS, 1);
+    args->tokens = (int32_t)extent(call, APPEND_ROWS, 0);
+
+    if (args->shape.format != KV_MXFP4) checked->written &= ~(1U << APPEND_KV_SCALE);
+    checked->empty = args->tokens == 0;
+    checked->bytes = checked->work =
+        bytes_of(call, APPEND_ROWS) + args->tokens * row_bytes(call, APPEND_KV, args->shape.format);
+    return DCD_OK;
+}
