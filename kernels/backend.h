@@ -62,6 +62,10 @@ typedef struct op_context {
     backend_stream *stream;
     void *workspace;
     uint64_t *fault; /* see FAULT_WORD; a `device` address of host memory, or device memory */
+    /* Bit i says that no kernel that may still be running writes tensor i (in the order of the
+     * op's declaration), so a dependent launch may read it before it waits for the previous
+     * kernel. Writing, and reading anything else, come after the wait. 0 is always right. */
+    uint32_t constants;
 } op_context;
 
 typedef struct op_kernel {

@@ -155,7 +155,7 @@ void plan_unpin(scheduler *s, binding *b) {
 
 dcd_code plan_launch(const scheduler *s, const binding *b, const op_checked *call, uint64_t *fault,
                      dcd_error *error) {
-    op_context context = {b->lane->stream, b->workspace, NULL};
+    op_context context = {.stream = b->lane->stream, .workspace = b->workspace};
     context.fault = fault;
     return s->api->kernels[call->op]->launch(&b->plan->choice, &call->args, &context, error);
 }

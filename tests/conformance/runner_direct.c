@@ -172,7 +172,7 @@ static dcd_code launch(direct_runner *r, int count, dcd_error *error) {
         const op_checked *call = &r->checked[i];
         if (call->empty) continue;
         const kept_plan *p = find_plan(r, call);
-        const op_context context = {r->stream, p->workspace, (uint64_t *)r->page.device + i};
+        const op_context context = {r->stream, p->workspace, (uint64_t *)r->page.device + i, 0};
         TRY(r->base.backend->kernels[call->op]->launch(&p->plan, &call->args, &context, error));
     }
     return DCD_OK;

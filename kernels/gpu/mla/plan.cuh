@@ -108,8 +108,8 @@ dcd_code quantize_q(const Choice &choice, const op_context &context, mla_decode_
 
     op_plan quantizer = {};
     store_choice(&quantizer, choice.quantizer);
-    const op_context inner = {context.stream, workspace + choice.quantizer_workspace,
-                              context.fault};
+    const op_context inner = {context.stream, workspace + choice.quantizer_workspace, context.fault,
+                              0};
     return quantize_fp8::launch(&quantizer, &x, &inner, error);
 }
 
