@@ -1,0 +1,246 @@
+/* libdecoded: whole models, and the sequences that run on them. docs/models.md is the guide, and
+ * the rules at the top of decoded.h hold here too. The daemon sees token numbers, never text. */
+#ifndef DECODED_MODELS_H
+#define DECODED_MODELS_H
+
+#include <decoded/decoded.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Models ---- */
+
+enum { DCD_MAX_STOP_TOKENS = 64, DCD_MAX_TOP_LOGPROBS = 20, DCD_MAX_MODEL_NAME = 255 };
+
+/* How a token is chosen. All zeros is greedy; elsewhere too, zero switches a setting off. */
+typedef struct dcd_sampling {
+    float temperature;
+    int32_t top_k;
+    float top_p, min_p;
+    float presence_penalty, frequency_penalty; /* on the tokens of this generation */
+    float repetition_penalty;                  /* on all tokens of the sequence */
+} dcd_sampling;
+
+/* Start from DCD_MODEL_SPEC(). Zero means the default. */
+typedef struct dcd_model_spec {
+    size_t size; /* sizeof(dcd_model_spec) */
+    char name[DCD_MAX_MODEL_NAME + 1];
+    char family[64];   /* for people to read */
+    char source[1024]; /* where it came from, so that a frontend can find its tokenizer */
+    int32_t vocabulary;
+    int32_t context;     /* the most tokens of a sequence */
+    int32_t page_tokens; /* default 64 */
+    int32_t end_token_count;
+    int32_t end_tokens[DCD_MAX_STOP_TOKENS];
+    dcd_sampling sampling;  /* what its makers recommend. The daemon only passes it on */
+    int64_t pool_tokens;    /* the pool's room, for all sequences; default: by the free memory */
+    int32_t pool_sequences; /* how many can be in the pool at once; default: likewise */
+} dcd_model_spec;
+
+#define DCD_MODEL_SPEC(...)                                                                        \
+    { .size = sizeof(dcd_model_spec), __VA_ARGS__ }
+
+/* Later versions add fields at the end. */
+typedef struct dcd_model_entry {
+    const dcd_model_spec *spec; /* with the defaults filled in */
+    uint64_t weight_bytes, pool_bytes;
+    int64_t uid; /* of the publisher; -1 for a remote one */
+} dcd_model_entry;
+
+/* `entry` lasts until this returns. A nonzero result ends the listing. It may use the client. */
+typedef int dcd_model_visitor(const dcd_model_entry *entry, void *context);
+
+/* Visits the model of that name (DCD_NOT_FOUND without one), or for NULL all models in order. */
+dcd_code dcd_model_list(dcd_client *client, const char *name, dcd_model_visitor *visit,
+                        void *context, dcd_error *error);
+/* For whoever could remove a published name of the same publisher. Its sequences then answer
+ * DCD_NOT_FOUND, and must still be closed. */
+dcd_code dcd_model_remove(dcd_client *client, const char *name, dcd_error *error);
+
+/* ---- Sequences ---- */
+
+/* A list of tokens, and the model's cache of them. It is its client's alone, and for one thread at
+ * a time. An idle sequence's cache gives way when the pool is needed, and is computed again when
+ * the sequence is next used; the caller notices only the time. */
+typedef struct dcd_sequence dcd_sequence;
+
+dcd_code dcd_sequence_open(dcd_client *client, const char *model, dcd_sequence **sequence,
+                           dcd_error *error);
+/* A second sequence with the first `length` tokens (DCD_ALL_TOKENS: all), sharing their pages. */
+dcd_code dcd_sequence_fork(dcd_sequence *sequence, size_t length, dcd_sequence **fork,
+                           dcd_error *error);
+/* Frees it at once, also while it generates. Every sequence must be closed. NULL is fine. */
+void dcd_sequence_close(dcd_sequence *sequence);
+
+#define DCD_ALL_TOKENS SIZE_MAX
+
+/* All that was fed, and all that dcd_next gave. It lasts until the sequence is next used. */
+const int32_t *dcd_sequence_tokens(const dcd_sequence *sequence, size_t *count);
+/* Keeps the first `length` tokens. Like every function that changes the tokens, it first ends a
+ * generation at the last token that dcd_next gave. */
+dcd_code dcd_truncate(dcd_sequence *sequence, size_t length, dcd_error *error);
+
+/* Appends tokens. It returns once they are accepted; the model reads them in the background. */
+dcd_code dcd_feed(dcd_sequence *sequence, const int32_t *tokens, size_t count, dcd_error *error);
+/* The same, and waits for the logits after each of the last `rows` of them: [rows, vocabulary]. */
+dcd_code dcd_feed_logits(dcd_sequence *sequence, const int32_t *tokens, size_t count, size_t rows,
+                         float *logits, dcd_error *error);
+
+/* Start from DCD_GENERATION(). Zero or NULL means the default. */
+typedef struct dcd_generation {
+    size_t size;           /* sizeof(dcd_generation) */
+    const int32_t *prompt; /* is fed first, which saves a round trip */
+    size_t prompt_count;
+    int32_t max_tokens; /* default: until the context is full */
+    dcd_sampling sampling;
+    int32_t seeded; /* nonzero: `seed` counts; default: a random one */
+    uint64_t seed;
+    const int32_t *stop_tokens; /* default: the model's end tokens. Not NULL with count 0: none */
+    size_t stop_count;
+    const int32_t *bias_tokens; /* biases[i] is added to the logit of bias_tokens[i] */
+    const float *biases;
+    size_t bias_count;
+    const uint32_t *mask; /* token t is allowed if bit t % 32 of word t / 32 is set */
+    int32_t mask_each;    /* nonzero: `mask` is for one token, and each next waits for dcd_allow */
+    int32_t logprobs;     /* nonzero: fill each token's `logprob` */
+    int32_t top_logprobs; /* and list so many of the likeliest tokens */
+    /* Nonzero: dcd_next first gives the tokens of `prompt`, with their log-probabilities. A
+     * sequence's very first token has none: NaN. With `prompt_only`, nothing is generated. */
+    int32_t prompt_logprobs, prompt_only;
+} dcd_generation;
+
+#define DCD_GENERATION(...)                                                                        \
+    { .size = sizeof(dcd_generation), __VA_ARGS__ }
+
+typedef enum dcd_end {
+    DCD_END_NONE,       /* more tokens follow */
+    DCD_END_STOP_TOKEN, /* this is one, and is part of the sequence */
+    DCD_END_MAX_TOKENS,
+    DCD_END_CONTEXT /* the sequence is as long as the model allows */
+} dcd_end;
+
+typedef struct dcd_token {
+    int32_t id;
+    dcd_end end;
+    float logprob;
+    int32_t top_count;
+    int32_t top_ids[DCD_MAX_TOP_LOGPROBS]; /* the likeliest first */
+    float top_logprobs[DCD_MAX_TOP_LOGPROBS];
+} dcd_token;
+
+/* Starts generating, and returns. The daemon runs on without waiting for the caller. */
+dcd_code dcd_generate(dcd_sequence *sequence, const dcd_generation *generation, dcd_error *error);
+/* The next token. The last one has an `end`. After DCD_TIMEOUT (a timeout of 0 polls) or
+ * DCD_DISCONNECTED it can be asked for again. */
+dcd_code dcd_next(dcd_sequence *sequence, int timeout_ms, dcd_token *token, dcd_error *error);
+/* With `mask_each`: the mask for the token after the one that dcd_next gave last. */
+dcd_code dcd_allow(dcd_sequence *sequence, const uint32_t *mask, dcd_error *error);
+/* Ends the generation, if there is one, at the last token that dcd_next gave. */
+dcd_code dcd_cancel(dcd_sequence *sequence, dcd_error *error);
+
+/* For an event loop, so that one thread waits for all of a client's generations. It gives the
+ * dcd_sequence_id of up to `capacity` sequences that got tokens or failed since it last named them;
+ * poll each with dcd_next until DCD_TIMEOUT. Other threads may use the sequences meanwhile. */
+dcd_code dcd_wait_sequences(dcd_client *client, int timeout_ms, uint64_t *ids, size_t capacity,
+                            size_t *count, dcd_error *error);
+uint64_t dcd_sequence_id(const dcd_sequence *sequence);
+
+/* ---- Building a model ----
+ *
+ * A model is the list of calls that make one pass: a step of T tokens that belong to B sequences.
+ * The daemon chooses T and B for each pass, so layouts have the open extents below in their place.
+ * Both are padded: a padding token has id -1, and a padding sequence has no tokens.
+ *
+ *     dcd_tensor x = dcd_model_temporary(b, DCD_LAYOUT(DCD_BF16, DCD_TOKENS, width));
+ *     DCD_OP(b, "embed", DCD_T("table", table), DCD_T("ids", ids), DCD_T("out", x));
+ *
+ * A builder remembers its first mistake and dcd_model_publish reports it, so nothing needs a check.
+ * Except for weights, the tensors that it gives mean something only in its own calls. */
+
+enum {
+    DCD_TOKENS = -1,
+    DCD_SEQUENCES = -2,
+    DCD_SEQUENCES_PLUS_1 = -3,
+    DCD_PAGES = -4, /* of a pool */
+    DCD_SLOTS = -5
+};
+
+typedef struct dcd_model_builder dcd_model_builder;
+
+/* NULL only for lack of memory, which counts as a mistake. A name that is taken is one too. */
+dcd_model_builder *dcd_model_builder_new(dcd_client *client, const dcd_model_spec *spec);
+/* Also frees the weights, unless they were published. NULL is fine. */
+void dcd_model_builder_free(dcd_model_builder *builder);
+/* The first mistake, or DCD_OK. */
+dcd_code dcd_model_builder_error(const dcd_model_builder *builder, dcd_error *error);
+
+/* Zeroed memory on the device, which the caller fills before publishing, with dcd_write or as the
+ * output of calls. After a mistake its `buffer` is 0; go on building without filling it, so that a
+ * model that does not fit is refused with all that it needs. */
+dcd_tensor dcd_model_weight(dcd_model_builder *builder, dcd_layout layout);
+/* The same, filled from `data`, which is dense. */
+dcd_tensor dcd_model_constant(dcd_model_builder *builder, dcd_layout layout, const void *data);
+/* Lives within a pass, from the first call that names it to the last. The layout is dense, and only
+ * its first extent may be open. */
+dcd_tensor dcd_model_temporary(dcd_model_builder *builder, dcd_layout layout);
+/* Lives from pass to pass. The first extent is DCD_PAGES for a cache, as in [DCD_PAGES,
+ * page_tokens, heads, width], or DCD_SLOTS for a state of each sequence, which starts as zeros. */
+dcd_tensor dcd_model_pool(dcd_model_builder *builder, dcd_layout layout);
+
+/* What the daemon fills in for each pass. All are i32. */
+typedef enum dcd_pass_input {
+    DCD_PASS_TOKEN_IDS,   /* [T]; -1 for padding */
+    DCD_PASS_POSITIONS,   /* [T] within the sequence; 0 for padding */
+    DCD_PASS_CACHE_SLOTS, /* [T] page * page_tokens + row; -1 for padding */
+    DCD_PASS_BLOCK_TABLE, /* [B, pages of the context] */
+    DCD_PASS_LENGTHS,     /* [B] with this pass's tokens; 0 for padding */
+    DCD_PASS_STARTS,      /* [B + 1] each sequence's first token: qo_indptr, cu_seqlens */
+    DCD_PASS_STATE_SLOTS, /* [B]; -1 for padding */
+    DCD_PASS_ROWS,        /* [B] the tokens that need logits, as `ids` for embed; -1 for padding */
+    DCD_PASS_INPUT_COUNT
+} dcd_pass_input;
+
+dcd_tensor dcd_model_input(dcd_model_builder *builder, dcd_pass_input input);
+
+/* Views of any tensor. An axis that is open cannot be cut. A view that makes no sense is a tensor
+ * that every call refuses. */
+dcd_tensor dcd_slice(dcd_tensor tensor, int axis, int64_t start, int64_t count);
+/* One index of an axis, without that axis. */
+dcd_tensor dcd_select(dcd_tensor tensor, int axis, int64_t index);
+/* An axis as two, of which the first has `count`: [T, H * D] becomes [T, H, D]. Any axis, also an
+ * open one, can be split with a count of 1. */
+dcd_tensor dcd_split(dcd_tensor tensor, int axis, int64_t count);
+/* An axis and the next as one. */
+dcd_tensor dcd_join(dcd_tensor tensor, int axis);
+dcd_tensor dcd_swap(dcd_tensor tensor, int axis, int other);
+
+/* A tensor or an option of a call. One with no name, or whose tensor is all zeros, is left out. */
+typedef struct dcd_argument {
+    const char *name;
+    const dcd_tensor *tensor;
+    const char *text; /* without a tensor */
+    double number;    /* without either */
+} dcd_argument;
+
+/* Appends a call to the pass. */
+void dcd_model_call(dcd_model_builder *builder, const char *op, const dcd_argument *arguments,
+                    size_t count);
+
+/* For C only: DCD_OP(b, "rms_norm", DCD_T("x", x), DCD_T("weight", w), DCD_N("eps", 1e-6), ...). */
+#define DCD_T(argument, value) ((dcd_argument){.name = (argument), .tensor = (dcd_tensor[]){value}})
+#define DCD_N(option, value) ((dcd_argument){.name = (option), .number = (double)(value)})
+#define DCD_S(option, value) ((dcd_argument){.name = (option), .text = (value)})
+#define DCD_OP(builder, op, ...)                                                                   \
+    dcd_model_call((builder), (op), (dcd_argument[]){__VA_ARGS__},                                 \
+                   sizeof((dcd_argument[]){__VA_ARGS__}) / sizeof(dcd_argument))
+
+/* Gives the model to the daemon, which checks the calls, makes the pools and appends the sampling.
+ * `logits` is a whole temporary, f32 [DCD_SEQUENCES, vocabulary], for the tokens of DCD_PASS_ROWS.
+ * The model outlives the client, and every client can use it. */
+dcd_code dcd_model_publish(dcd_model_builder *builder, dcd_tensor logits, dcd_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
