@@ -46,7 +46,8 @@ function(hip_sources target)
   list(TRANSFORM DECODED_HIP_TARGETS PREPEND --offload-arch= OUTPUT_VARIABLE chips)
   foreach(source ${ARGN})
     get_filename_component(source ${source} ABSOLUTE)
-    get_filename_component(name ${source} NAME)
+    file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR}/kernels ${source})
+    string(REPLACE / _ name ${name})
     set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
     add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d
       COMMAND ${DECODED_HIP_COMPILER} ${HIP_FLAGS} ${chips} ${HIP_WARNINGS} -O2 -fPIC

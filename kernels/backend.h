@@ -126,6 +126,7 @@ typedef struct backend {
     /* Its launches must have ended, or have stored the signal that is their last node. */
     void (*graph_destroy)(backend_graph *graph);
 
+    /* None is NULL. The plan of an op that the back end lacks answers DCD_UNSUPPORTED. */
     const op_kernel *kernels[OP_COUNT];
 } backend;
 

@@ -145,13 +145,8 @@ const backend cpu_backend = {
     .graph_destroy = cpu_graph_destroy,
     .kernels =
         {
-            [OP_MLA_DECODE] = &cpu_mla_decode,
-            [OP_MLA_APPEND] = &cpu_mla_append,
-            [OP_QUANTIZE_FP8] = &cpu_quantize_fp8,
-            [OP_NVFP4_GEMV] = &cpu_gemv,
-            [OP_GEMV] = &cpu_gemv,
-            [OP_COPY] = &cpu_copy_rows,
-            [OP_GDN_DECODE] = &cpu_gdn_decode,
-            [OP_GDN_CONV] = &cpu_gdn_conv,
+#define OP(constant, name, family, help) [OP_##constant] = &cpu_op_##family,
+#include "proto/ops/list.def"
+#undef OP
         },
 };

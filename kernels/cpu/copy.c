@@ -40,4 +40,4 @@ static dcd_code plan_copy(const device_info *device, const op_shape *shape, op_p
     return cpu_plan(plan, run_copy, 0);
 }
 
-const op_kernel cpu_copy_rows = {plan_copy, cpu_launch};
+CPU_KERNEL(copy, plan_copy);

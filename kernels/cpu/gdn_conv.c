@@ -63,4 +63,4 @@ static dcd_code plan_conv(const device_info *device, const op_shape *shape, op_p
     return cpu_plan(plan, run_conv, gdn_workspace_bytes(shape->gdn_conv.batch));
 }
 
-const op_kernel cpu_gdn_conv = {plan_conv, cpu_launch};
+CPU_KERNEL(gdn_conv, plan_conv);

@@ -100,4 +100,4 @@ static dcd_code plan_decode(const device_info *device, const op_shape *shape, op
     return cpu_plan(plan, run_decode, gdn_workspace_bytes(shape->gdn_decode.batch));
 }
 
-const op_kernel cpu_gdn_decode = {plan_decode, cpu_launch};
+CPU_KERNEL(gdn_decode, plan_decode);

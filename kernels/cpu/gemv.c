@@ -104,4 +104,4 @@ static dcd_code plan_gemv(const device_info *device, const op_shape *shape, op_p
     return cpu_plan(plan, run_gemv, 0);
 }
 
-const op_kernel cpu_gemv = {plan_gemv, cpu_launch};
+CPU_KERNEL(gemv, plan_gemv);

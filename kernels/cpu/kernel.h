@@ -14,8 +14,11 @@
 #include <string.h>
 #include <sys/param.h>
 
-extern const op_kernel cpu_mla_decode, cpu_mla_append, cpu_quantize_fp8, cpu_gemv, cpu_copy_rows,
-    cpu_gdn_decode, cpu_gdn_conv;
+#define OP(constant, name, family, help) extern const op_kernel cpu_op_##family;
+#include "proto/ops/list.def"
+#undef OP
+/* Every family of ops has one of these, or the library does not link. */
+#define CPU_KERNEL(family, plan) const op_kernel cpu_op_##family = {plan, cpu_launch}
 
 typedef struct cpu_call cpu_call;
 typedef void kernel_function(const cpu_call *call);

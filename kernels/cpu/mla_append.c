@@ -27,4 +27,4 @@ static dcd_code plan_append(const device_info *device, const op_shape *shape, op
     return cpu_plan(plan, run_append, 0);
 }
 
-const op_kernel cpu_mla_append = {plan_append, cpu_launch};
+CPU_KERNEL(mla_append, plan_append);

@@ -278,4 +278,4 @@ static dcd_code plan_decode(const device_info *device, const op_shape *shape, op
     return cpu_plan(plan, run_decode, batch * sizeof(kv_range) + (batch + 1) * sizeof(int32_t));
 }
 
-const op_kernel cpu_mla_decode = {plan_decode, cpu_launch};
+CPU_KERNEL(mla_decode, plan_decode);

@@ -64,4 +64,4 @@ static dcd_code plan_quantize(const device_info *device, const op_shape *shape, 
     return cpu_plan(plan, run_quantize, 0);
 }
 
-const op_kernel cpu_quantize_fp8 = {plan_quantize, cpu_launch};
+CPU_KERNEL(quantize_fp8, plan_quantize);

@@ -2,7 +2,7 @@
 # time, so a machine without a driver gets an error and not a failed dlopen.
 find_package(CUDAToolkit REQUIRED)
 
-file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS *.c *.cu)
-add_library(decoded_cuda MODULE ${cuda_sources} ../gpu/mla/merge.cu)
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS *.c *.cu ../gpu/*.cu)
+add_library(decoded_cuda MODULE ${cuda_sources})
 set_target_properties(decoded_cuda PROPERTIES CUDA_RUNTIME_LIBRARY None)
 target_link_libraries(decoded_cuda PRIVATE gpu_host CUDA::cudart_static)

@@ -1,6 +1,5 @@
 /* CUDA's calls in the shape of kernels/gpu/runtime.h, which has their meaning. No logic is here. */
 #include "kernels/cuda/discover.h"
-#include "kernels/cuda/ops.h"
 #include "kernels/cuda/status.h"
 
 #include <string.h>
@@ -220,15 +219,4 @@ const gpu_runtime vendor_runtime = {
     .graph_upload = graph_upload,
     .graph_launch = graph_launch,
     .graph_destroy = graph_destroy,
-    .kernels =
-        {
-            [OP_MLA_DECODE] = &cuda_mla_decode,
-            [OP_MLA_APPEND] = &cuda_mla_append,
-            [OP_QUANTIZE_FP8] = &cuda_quantize_fp8,
-            [OP_NVFP4_GEMV] = &cuda_gemv,
-            [OP_GEMV] = &cuda_gemv,
-            [OP_COPY] = &cuda_copy,
-            [OP_GDN_DECODE] = &cuda_gdn_decode,
-            [OP_GDN_CONV] = &cuda_gdn_conv,
-        },
 };

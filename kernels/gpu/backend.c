@@ -3,38 +3,36 @@
  * Ops work without `open` too, on the calling thread's current device, which is how they run inside
  * another framework. Once a device is open, they run on that one from any thread. */
 #include "kernels/gpu/gpu.h"
+#include "kernels/gpu/ops.h"
 
 #include <pthread.h>
 
 static dcd_code enter_if_open(dcd_error *error) { return gpu.open ? gpu_enter(error) : DCD_OK; }
 
-#define GPU_OPS(X)                                                                                 \
-    X(OP_MLA_DECODE)                                                                               \
-    X(OP_MLA_APPEND)                                                                               \
-    X(OP_QUANTIZE_FP8)                                                                             \
-    X(OP_NVFP4_GEMV)                                                                               \
-    X(OP_GEMV)                                                                                     \
-    X(OP_COPY)                                                                                     \
-    X(OP_GDN_DECODE)                                                                               \
-    X(OP_GDN_CONV)
+static dcd_code choose(op_id op, const op_kernel *own, const op_kernel *portable,
+                       const op_kernel **kernel, dcd_error *error) {
+    *kernel = own ? own : portable;
+    if (*kernel) return enter_if_open(error);
+    return fail(error, DCD_UNSUPPORTED, "the %s back end has no kernel for %s", vendor_runtime.name,
+                op_table[op].name);
+}
 
-#define X(op)                                                                                      \
-    static dcd_code plan_##op(const device_info *device, const op_shape *shape, op_plan *plan,     \
-                              dcd_error *error) {                                                  \
-        TRY(enter_if_open(error));                                                                 \
-        return vendor_runtime.kernels[op]->plan(device, shape, plan, error);                       \
+#define OP(constant, name, family, help)                                                           \
+    static dcd_code plan_##name(const device_info *device, const op_shape *shape, op_plan *plan,   \
+                                dcd_error *error) {                                                \
+        const op_kernel *kernel;                                                                   \
+        TRY(choose(OP_##constant, &vendor_##family, &portable_##family, &kernel, error));          \
+        return kernel->plan(device, shape, plan, error);                                           \
     }                                                                                              \
-    static dcd_code launch_##op(const op_plan *plan, const op_args *args,                          \
-                                const op_context *context, dcd_error *error) {                     \
-        TRY(enter_if_open(error));                                                                 \
-        return vendor_runtime.kernels[op]->launch(plan, args, context, error);                     \
-    }
-GPU_OPS(X)
-#undef X
-
-#define X(op) [op] = {plan_##op, launch_##op},
-static const op_kernel bound_kernels[OP_COUNT] = {GPU_OPS(X)};
-#undef X
+    static dcd_code launch_##name(const op_plan *plan, const op_args *args,                        \
+                                  const op_context *context, dcd_error *error) {                   \
+        const op_kernel *kernel;                                                                   \
+        TRY(choose(OP_##constant, &vendor_##family, &portable_##family, &kernel, error));          \
+        return kernel->launch(plan, args, context, error);                                         \
+    }                                                                                              \
+    static const op_kernel name##_kernel = {plan_##name, launch_##name};
+#include "proto/ops/list.def"
+#undef OP
 
 static backend table = {
     .abi = BACKEND_ABI,
@@ -58,13 +56,15 @@ static backend table = {
     .capture_end = gpu_capture_end,
     .graph_launch = gpu_graph_launch,
     .graph_destroy = gpu_graph_destroy,
+    .kernels =
+        {
+#define OP(constant, name, family, help) [OP_##constant] = &name##_kernel,
+#include "proto/ops/list.def"
+#undef OP
+        },
 };
 
-static void complete_table(void) {
-    table.name = vendor_runtime.name;
-    for (int op = 0; op < OP_COUNT; op++)
-        if (vendor_runtime.kernels[op]) table.kernels[op] = &bound_kernels[op];
-}
+static void complete_table(void) { table.name = vendor_runtime.name; }
 
 const backend *decoded_backend(void);
 

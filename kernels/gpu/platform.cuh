@@ -1,5 +1,5 @@
-// What portable kernels, the .cuh files of this folder, may use of the platform: the language that
-// CUDA and HIP have in common, and these names, which each vendor's headers define.
+// What portable kernels, the .cu and .cuh files of this folder, may use of the platform: the
+// language that CUDA and HIP have in common, and these names, which each vendor's headers define.
 //
 //   DEVICE, WARP_SIZE                        a warp has 32 or 64 lanes
 //   lane_xor, lane_read, lane_below          exchanges within a warp
@@ -20,6 +20,8 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx.cuh"
 #endif
+
+#include "kernels/gpu/ops.h"
 
 #include <cstring>
 #include <type_traits>

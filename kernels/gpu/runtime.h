@@ -63,14 +63,12 @@ typedef struct gpu_runtime {
     gpu_status (*graph_upload)(backend_stream *stream, backend_graph *graph);
     gpu_status (*graph_launch)(backend_stream *stream, backend_graph *graph);
     gpu_status (*graph_destroy)(backend_graph *graph);
-
-    const op_kernel *kernels[OP_COUNT];
 } gpu_runtime;
 
 /* Each back end's library defines this. */
 extern const gpu_runtime vendor_runtime;
 
-/* The kernels behind the functions of the same names in `backend`; see stream_kernels.cuh. */
+/* The kernels behind the functions of the same names in `backend`; see stream_kernels.cu. */
 dcd_code gpu_prepare_stream_kernels(const device_info *device, dcd_error *error);
 dcd_code gpu_launch_copy_spans(backend_stream *stream, const copy_span *spans, int count,
                                dcd_error *error);

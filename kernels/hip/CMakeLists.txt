@@ -4,8 +4,7 @@ list(JOIN DECODED_HIP_TARGETS " " chips)
 target_compile_definitions(hip_host PRIVATE DECODED_HIP_TARGETS="${chips}")
 target_link_libraries(hip_host PUBLIC proto Threads::Threads PRIVATE hip::headers)
 
-set(kernels mla/plan.hip ../gpu/mla/merge.cu gdn.hip gemv.hip portable.hip)
-list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS *.hip ${PROJECT_SOURCE_DIR}/kernels/gpu/*.cu)
 set_property(GLOBAL PROPERTY HIP_KERNELS ${kernels})
 
 add_library(decoded_hip MODULE)

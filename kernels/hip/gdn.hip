@@ -231,4 +231,4 @@ dcd_code launch(const op_plan *, const op_args *all, const op_context *context, 
 } // namespace
 } // namespace gdn
 
-op_kernel hip_gdn_decode = {gdn::plan, gdn::launch};
+VENDOR_KERNEL(gdn_decode, gdn::plan, gdn::launch);

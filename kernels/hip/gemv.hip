@@ -235,4 +235,4 @@ dcd_code launch(const op_plan *plan, const op_args *all, const op_context *conte
 } // namespace
 } // namespace gemv
 
-op_kernel hip_gemv = {gemv::plan, gemv::launch};
+VENDOR_KERNEL(gemv, gemv::plan, gemv::launch);

@@ -9,11 +9,6 @@
 extern "C" {
 #endif
 
-/* Like CUDA's, these also run inside other programs, and keep no state outside the plan. They are
- * not const because clang would then emit them for the device too. */
-extern op_kernel hip_mla_decode, hip_mla_append, hip_quantize_fp8, hip_gemv, hip_copy,
-    hip_gdn_decode, hip_gdn_conv;
-
 typedef struct hip_grid {
     unsigned blocks_x, blocks_y, threads;
     size_t shared_bytes;

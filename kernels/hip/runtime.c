@@ -156,15 +156,4 @@ const gpu_runtime vendor_runtime = {
     .graph_upload = graph_upload,
     .graph_launch = graph_launch,
     .graph_destroy = graph_destroy,
-    .kernels =
-        {
-            [OP_MLA_DECODE] = &hip_mla_decode,
-            [OP_MLA_APPEND] = &hip_mla_append,
-            [OP_QUANTIZE_FP8] = &hip_quantize_fp8,
-            [OP_NVFP4_GEMV] = &hip_gemv,
-            [OP_GEMV] = &hip_gemv,
-            [OP_COPY] = &hip_copy,
-            [OP_GDN_DECODE] = &hip_gdn_decode,
-            [OP_GDN_CONV] = &hip_gdn_conv,
-        },
 };

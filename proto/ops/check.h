@@ -48,16 +48,14 @@ dcd_code expect_aligned(const op_call *call, int index, dcd_error *error);
 operand operand_of(const op_call *call, int index, int rank);
 double bytes_of(const op_call *call, int index);
 
-#define DECLARE_CHECK(name)                                                                        \
-    dcd_code infer_##name(const op_call *call, dcd_layout *outputs, dcd_error *error);             \
-    dcd_code bind_##name(const op_call *call, op_checked *checked, dcd_error *error)
-DECLARE_CHECK(mla_decode);
-DECLARE_CHECK(mla_append);
-DECLARE_CHECK(quantize_fp8);
-DECLARE_CHECK(gemv);
-DECLARE_CHECK(copy);
-DECLARE_CHECK(gdn_decode);
-DECLARE_CHECK(gdn_conv);
-#undef DECLARE_CHECK
+/* In a bind function, NAME_TENSORS(BIND_OPERAND) fills the fields that OP_OPERAND gave `args`. */
+#define BIND_OPERAND(constant, name, rank, ...) args->name = operand_of(call, constant, rank);
+
+/* Each family's check; see op_info. */
+#define OP(constant, name, family, help)                                                           \
+    dcd_code infer_##family(const op_call *call, dcd_layout *outputs, dcd_error *error);           \
+    dcd_code bind_##family(const op_call *call, op_checked *checked, dcd_error *error);
+#include "proto/ops/list.def"
+#undef OP
 
 #endif

@@ -54,8 +54,7 @@ dcd_code op_find_tensor(op_id op, const char *name, size_t length, int *index, d
 
 dcd_code op_find_option(op_id op, const char *name, size_t length, int *index, dcd_error *error) {
     const op_info *info = &op_table[op];
-    const name_list names = {info->options ? &info->options->name : NULL, sizeof(dcd_option_info),
-                             info->options ? info->option_count : 0};
+    const name_list names = {&info->options->name, sizeof(dcd_option_info), info->option_count};
     return find_name(names, info->name, "option", name, length, index, error);
 }
 

@@ -1,6 +1,7 @@
 /* The checks that all ops share, around each op's own. */
 #include "proto/ops/check.h"
 
+#include <math.h>
 #include <string.h>
 
 static dcd_code check_layouts(const op_call *call, bool with_outputs, dcd_error *error) {
@@ -20,10 +21,20 @@ static dcd_code check_layouts(const op_call *call, bool with_outputs, dcd_error 
     return DCD_OK;
 }
 
+static dcd_code check_options(const op_call *call, dcd_error *error) {
+    const op_info *info = &op_table[call->op];
+    for (int i = 0; i < info->option_count; i++)
+        if (info->options[i].required && isnan(call->options[i]))
+            return fail(error, DCD_BAD_ARGUMENT, "%s: missing; %s needs it: %s",
+                        info->options[i].name, info->name, info->options[i].help);
+    return DCD_OK;
+}
+
 dcd_code op_output_layouts(const op_call *call, dcd_layout outputs[OP_MAX_TENSORS],
                            dcd_error *error) {
     memset(outputs, 0, OP_MAX_TENSORS * sizeof *outputs);
     TRY(check_layouts(call, false, error));
+    TRY(check_options(call, error));
     return op_table[call->op].infer(call, outputs, error);
 }
 
@@ -38,6 +49,9 @@ static dcd_code check_output(const op_call *call, int index, const dcd_layout *w
 
 /* The same address and the same steps: equal coordinates name the same element. */
 static bool coincide(const op_tensor *a, const op_tensor *b) {
+    if (a->layout.ndim != b->layout.ndim ||
+        dcd_dtype_size(a->layout.dtype) != dcd_dtype_size(b->layout.dtype))
+        return false;
     for (int axis = 0; axis < a->layout.ndim; axis++)
         if (a->layout.shape[axis] > 1 && b->layout.shape[axis] > 1 &&
             a->layout.strides[axis] != b->layout.strides[axis])
@@ -54,7 +68,8 @@ static dcd_code check_overlaps(const op_call *call, int index, dcd_error *error)
     for (int i = 0; i < info->tensor_count; i++) {
         const op_tensor *other = &call->tensors[i];
         if (i == index || !has(call, i)) continue;
-        if (info->may_coincide == (1U << index | 1U << i) && coincide(written, other)) continue;
+        const bool may = (info->tensors[index].may_be >> i | info->tensors[i].may_be >> index) & 1;
+        if (may && coincide(written, other)) continue;
         if (layouts_overlap((uintptr_t)written->data, &written->layout, (uintptr_t)other->data,
                             &other->layout))
             REFUSE(index, "memory of its own, but overlaps %s", info->tensors[i].name);
@@ -66,6 +81,7 @@ dcd_code op_check(const op_call *call, op_checked *checked, dcd_error *error) {
     const op_info *info = &op_table[call->op];
     dcd_layout outputs[OP_MAX_TENSORS];
     TRY(check_layouts(call, true, error));
+    TRY(check_options(call, error));
     TRY(info->infer(call, outputs, error));
 
     memset(checked, 0, sizeof *checked);
@@ -76,6 +92,7 @@ dcd_code op_check(const op_call *call, op_checked *checked, dcd_error *error) {
         if ((uintptr_t)call->tensors[i].data % size != 0)
             REFUSE(i, "a start aligned to its %zu-byte elements", size);
         if (info->tensors[i].role == DCD_OUTPUT) TRY(check_output(call, i, &outputs[i], error));
+        if (info->tensors[i].traits & DCD_TRAIT_ALIGNED) TRY(expect_aligned(call, i, error));
         if (info->tensors[i].role != DCD_INPUT) checked->written |= 1U << i;
         if (dtype_of(call, i) == DCD_I32 && layout_of(call, i)->ndim == 2)
             checked->row_entries[i] = (int32_t)extent(call, i, 1);
@@ -95,13 +112,16 @@ dcd_code op_check(const op_call *call, op_checked *checked, dcd_error *error) {
 dcd_code op_fault_error(const op_checked *checked, uint64_t fault, dcd_error *error) {
     if (fault == 0) return DCD_OK;
     const op_info *info = &op_table[checked->op];
-    const int tensor = (int)(fault >> 60) - 1;
-    const int32_t position = (int32_t)(fault >> 32 & (MAX_INDEX_ENTRIES - 1));
+    const int tensor = (int)(fault >> FAULT_TENSOR_SHIFT) - 1;
+    const int32_t position = (int32_t)(fault >> 32 & FAULT_LAST_POSITION);
     const int32_t value = (int32_t)(uint32_t)fault;
     if (tensor < 0 || tensor >= info->tensor_count)
         return fail(error, DCD_BAD_INDEX, "an index of %s is out of range", info->name);
     const char *name = info->tensors[tensor].name;
     const int32_t row = checked->row_entries[tensor];
+    if (position == FAULT_LAST_POSITION)
+        return fail(error, DCD_BAD_INDEX, "%s: %d, in entry %d or a later one, is out of range",
+                    name, value, position);
     if (row > 0)
         return fail(error, DCD_BAD_INDEX, "%s[%d, %d] = %d is out of range", name, position / row,
                     position % row, value);

@@ -1,7 +1,5 @@
 /* The op table, and the check that turns a caller's tensors and options into a back end's args.
- *
- * To add an op: a constant here, its args in args.h, an entry in op_table.c, a check function, and
- * one op_kernel in each back end. */
+ * docs/development.md tells how to add an op. */
 #ifndef DECODED_PROTO_OPS_OPS_H
 #define DECODED_PROTO_OPS_OPS_H
 
@@ -13,18 +11,14 @@ extern "C" {
 #endif
 
 typedef enum op_id {
-    OP_MLA_DECODE,
-    OP_MLA_APPEND,
-    OP_QUANTIZE_FP8,
-    OP_NVFP4_GEMV,
-    OP_GEMV,
-    OP_COPY,
-    OP_GDN_DECODE,
-    OP_GDN_CONV,
+#define OP(constant, name, family, help) OP_##constant,
+#include "proto/ops/list.def"
+#undef OP
     OP_COUNT
 } op_id;
 
-enum { OP_MAX_TENSORS = 12, OP_MAX_OPTIONS = 6 };
+/* A fault word can name 31 tensors, and a set of tensors is a uint32_t. */
+enum { OP_MAX_TENSORS = 20, OP_MAX_OPTIONS = 12 };
 
 /* op_check answers `limit` past this much op_checked.work: about three seconds of an H100. */
 #define MAX_CALL_WORK 0x1p43
@@ -34,7 +28,7 @@ typedef struct op_tensor {
     dcd_layout layout; /* dtype DCD_NO_DTYPE: absent */
 } op_tensor;
 
-/* A call as its caller gave it. Both arrays are indexed by the constants of args.h. */
+/* A call as its caller gave it. Both arrays are indexed by the constants of the op's header. */
 typedef struct op_call {
     op_id op;
     op_tensor tensors[OP_MAX_TENSORS];
@@ -63,7 +57,6 @@ typedef struct op_info {
     /* Runs once the outputs match those layouts; fills `checked`. */
     dcd_code (*bind)(const op_call *call, op_checked *checked, dcd_error *error);
     size_t shape_size;
-    uint32_t may_coincide; /* bits of two tensors that may be the very same memory */
 } op_info;
 
 extern const op_info op_table[OP_COUNT];

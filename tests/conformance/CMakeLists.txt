@@ -4,7 +4,7 @@ target_link_libraries(harness PUBLIC kernels reference)
 target_compile_options(harness PUBLIC -Wno-missing-field-initializers)
 
 file(GLOB cases CONFIGURE_DEPENDS cases_*.c)
-add_library(conformance_cases STATIC main.c ${cases})
+add_library(conformance_cases OBJECT main.c ${cases})
 target_link_libraries(conformance_cases PUBLIC harness)
 
 add_executable(decoded-conformance runner_direct.c)

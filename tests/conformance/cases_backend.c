@@ -197,7 +197,7 @@ static void with_rig(trial *t, void (*body)(rig *)) {
     if (r.host.size) r.b->slab_destroy(&r.host);
 }
 
-void backend_cases(trial *t) {
+SUITE(backend) {
     static const struct {
         const char *name;
         void (*body)(rig *);

@@ -198,7 +198,7 @@ static void bad_indices(trial *t, const gdn_kind *kind) {
     }
 }
 
-void gdn_cases(trial *t) {
+SUITE(gdn) {
     for (const gdn_kind *kind = KINDS; kind < KINDS + COUNT_OF(KINDS); kind++) {
         if (kind->state) {
             decode_shapes(t, kind);

@@ -342,7 +342,7 @@ static void scale_cases(trial *t, const gemv_kind *kind, bool blocked) {
         check_gemv(t, kind, (gemv_problem){129, 208, 1, 2, .blocked = true});
 }
 
-void gemv_cases(trial *t) {
+SUITE(gemv) {
     for (const gemv_kind *kind = KINDS; kind < KINDS + COUNT_OF(KINDS); kind++) {
         const bool nvfp4 = kind->w == DCD_E2M1;
         for (int blocked = 0; blocked <= nvfp4; blocked++) {

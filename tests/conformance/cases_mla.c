@@ -148,7 +148,7 @@ static void large_shapes(trial *t, kv_format format) {
                      5000, 4);
 }
 
-void mla_decode_cases(trial *t) {
+SUITE(mla_decode) {
     static const dcd_dtype query_types[] = {DCD_BF16, DCD_F16, DCD_E4M3};
     int turn = 0;
     for (int i = 0; i < FORMAT_COUNT; i++) {

@@ -121,7 +121,7 @@ static void append_then_decode(trial *t, kv_format format) {
         expect_same_bits(t, from_step, result_of(t, out), "out after mla_append");
 }
 
-void mla_append_cases(trial *t) {
+SUITE(mla_append) {
     for (kv_format format = 0; format < FORMAT_COUNT; format++) {
         const char *name = FORMAT_NAMES[format];
         for (dcd_dtype dtype = DCD_F16; dtype <= DCD_BF16; dtype++) {

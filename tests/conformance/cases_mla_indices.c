@@ -94,7 +94,7 @@ static void racing(trial *t, kv_format format, mla_way way, int heads) {
     check_racing_indices(t, &call);
 }
 
-void mla_index_cases(trial *t) {
+SUITE(mla_index) {
     for (size_t i = 0; i < COUNT_OF(FAULTS); i++) {
         const kv_format other = (kv_format)(i % FORMAT_COUNT);
         if (begin(t, SMALL, "mla_decode/fp8/bad_index/%s/h8", FAULTS[i].name))

@@ -408,7 +408,7 @@ static const struct {
     {"q_fp8", quantized_queries, MAIN, 1 << KV_FP8},
 };
 
-void mla_input_cases(trial *t) {
+SUITE(mla_input) {
     for (size_t i = 0; i < COUNT_OF(INPUTS); i++)
         for (kv_format format = 0; format < FORMAT_COUNT; format++)
             for (int heads = 16; heads <= 64 && INPUTS[i].formats >> format & 1; heads *= 4)

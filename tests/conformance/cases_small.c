@@ -194,7 +194,7 @@ static void copy_cases(trial *t) {
     }
 }
 
-void small_op_cases(trial *t) {
+SUITE(small_op) {
     quantize_cases(t, DCD_BF16);
     quantize_cases(t, DCD_F16);
     copy_cases(t);

@@ -208,7 +208,7 @@ static op_call empty_call(trial *t, op_id op) {
     }
 }
 
-void step_cases(trial *t) {
+SUITE(step) {
     if (begin(t, SMALL, "step/linear_attention_layer/small")) linear_attention_layer(t, 1, 128);
     if (begin(t, LARGE, "step/linear_attention_layer/qwen3_next"))
         linear_attention_layer(t, 16, 2048);
@@ -219,9 +219,11 @@ void step_cases(trial *t) {
                   heads))
             attention_in_a_row(t, heads);
     if (begin(t, LARGE, "gdn_decode/f32/2000_steps_with_rollbacks")) gdn_trajectory(t, 2000);
-    for (op_id op = 0; op < OP_COUNT; op++)
-        if (begin(t, SMALL, "%s/batch_of_0", op_table[op].name)) {
-            const op_call call = empty_call(t, op);
+    static const op_id ops[] = {OP_MLA_DECODE, OP_MLA_APPEND, OP_QUANTIZE_FP8, OP_NVFP4_GEMV,
+                                OP_GEMV,       OP_COPY,       OP_GDN_DECODE,   OP_GDN_CONV};
+    for (size_t i = 0; i < COUNT_OF(ops); i++)
+        if (begin(t, SMALL, "%s/batch_of_0", op_table[ops[i]].name)) {
+            const op_call call = empty_call(t, ops[i]);
             check(t, &call);
         }
 }

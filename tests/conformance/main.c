@@ -27,9 +27,13 @@ static const char USAGE[] =
     "  --verbose          a line for every case, with its time and worst row error\n\n"
     "Exits with 0 if all passed, 1 if any failed, and 77 if the back end is not available.\n\n";
 
-static void (*const SUITES[])(trial *) = {mla_decode_cases, mla_input_cases, mla_index_cases,
-                                          mla_append_cases, gemv_cases,      gdn_cases,
-                                          small_op_cases,   step_cases,      backend_cases};
+static void (*suites[64])(trial *t);
+static size_t suite_count;
+
+void add_suite(void (*cases)(trial *t)) {
+    if (suite_count == COUNT_OF(suites)) abort();
+    suites[suite_count++] = cases;
+}
 
 /* Carried over a restart, in the environment. */
 typedef struct tally {
@@ -208,7 +212,7 @@ int main(int argc, char **argv) {
     }
     arena_init(&t.memory);
     watch_signals();
-    for (size_t i = 0; i < COUNT_OF(SUITES); i++) SUITES[i](&t);
+    for (size_t i = 0; i < suite_count; i++) suites[i](&t);
     end_case(&t);
     if (!session.list && t.runner->close(t.runner, &t.error) != DCD_OK) {
         printf("FAIL closing: %s\n", t.error.message);

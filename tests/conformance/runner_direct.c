@@ -139,8 +139,6 @@ static kept_plan *find_plan(direct_runner *r, const op_checked *call) {
 
 static dcd_code make_plan(direct_runner *r, const op_checked *call, dcd_error *error) {
     const backend *b = r->base.backend;
-    if (!b->kernels[call->op])
-        return fail(error, DCD_NOT_FOUND, "%s has no %s kernel", b->name, op_table[call->op].name);
     kept_plan *p = &r->plans[r->plan_count];
     *p = (kept_plan){.op = call->op};
     memcpy(&p->shape, &call->shape, sizeof p->shape);

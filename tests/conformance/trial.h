@@ -7,8 +7,7 @@
  *         check(t, &call);
  *     }
  *
- * Only a case's first failure is reported, and its later checks do nothing.
- * To add an op: a walk in tests/reference, a cases_OP.c, and its function below and in main.c. */
+ * Only a case's first failure is reported, and its later checks do nothing. */
 #ifndef DECODED_TESTS_TRIAL_H
 #define DECODED_TESTS_TRIAL_H
 
@@ -113,14 +112,12 @@ void keep_results(trial *t);
 void copy_tensor(op_tensor to, op_tensor from);
 bool expect_same_bits(trial *t, op_tensor got, op_tensor wanted, const char *what);
 
-void mla_decode_cases(trial *t);
-void mla_input_cases(trial *t);
-void mla_index_cases(trial *t);
-void mla_append_cases(trial *t);
-void gemv_cases(trial *t);
-void gdn_cases(trial *t);
-void small_op_cases(trial *t);
-void step_cases(trial *t);
-void backend_cases(trial *t);
+/* SUITE(name) { ... } in a file cases_*.c is a function of cases, which the program finds by
+ * itself. */
+void add_suite(void (*cases)(trial *t));
+#define SUITE(name)                                                                                \
+    static void name##_suite(trial *t);                                                            \
+    __attribute__((constructor)) static void add_##name##_suite(void) { add_suite(name##_suite); } \
+    static void name##_suite(trial *t)
 
 #endif

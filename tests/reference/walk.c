@@ -1,6 +1,7 @@
 /* The helpers of walk.h, and the way from an op to its walk. */
 #include "tests/reference/walk.h"
 
+#include <err.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -87,11 +88,11 @@ WIDE_LOOPS double dot(const double *a, const double *b, int64_t count) {
 
 ref_faults ref_run(const op_call *call, ref_sink *sink, void *context) {
     static void (*const walks[OP_COUNT])(walk *) = {
-        [OP_MLA_DECODE] = walk_mla_decode,     [OP_MLA_APPEND] = walk_mla_append,
-        [OP_QUANTIZE_FP8] = walk_quantize_fp8, [OP_COPY] = walk_copy,
-        [OP_NVFP4_GEMV] = walk_gemv,           [OP_GEMV] = walk_gemv,
-        [OP_GDN_DECODE] = walk_gdn_decode,     [OP_GDN_CONV] = walk_gdn_conv,
+#define OP(constant, name, family, help) [OP_##constant] = walk_##family,
+#include "proto/ops/list.def"
+#undef OP
     };
+    if (!walks[call->op]) errx(EXIT_FAILURE, "%s has no reference", op_table[call->op].name);
     walk w = {.call = call, .sink = sink, .context = context};
     walks[call->op](&w);
     return w.faults;

@@ -65,12 +65,9 @@ double dot(const double *a, const double *b, int64_t count);
 /* The scale that quantize_fp8 gives this tensor. */
 float fp8_scale_of(const op_tensor *x);
 
-void walk_mla_decode(walk *w);
-void walk_mla_append(walk *w);
-void walk_quantize_fp8(walk *w);
-void walk_copy(walk *w);
-void walk_gemv(walk *w);
-void walk_gdn_decode(walk *w);
-void walk_gdn_conv(walk *w);
+/* Each family's reference. Weak, so that an op can be declared before its walk is written. */
+#define OP(constant, name, family, help) void walk_##family(walk *w) __attribute__((weak));
+#include "proto/ops/list.def"
+#undef OP
 
 #endif

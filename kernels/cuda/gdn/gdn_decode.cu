@@ -1,6 +1,6 @@
 // gdn_decode's plan: which tiling of the kernel suits a shape.
 #include "kernels/cuda/gdn/kernel.cuh"
-#include "kernels/cuda/ops.h"
+#include "kernels/gpu/ops.h"
 
 namespace gdn {
 namespace {
@@ -51,4 +51,4 @@ dcd_code launch(const op_plan *plan, const op_args *all, const op_context *conte
 } // namespace
 } // namespace gdn
 
-const op_kernel cuda_gdn_decode = {gdn::plan, gdn::launch};
+VENDOR_KERNEL(gdn_decode, gdn::plan, gdn::launch);

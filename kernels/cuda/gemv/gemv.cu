@@ -1,7 +1,7 @@
 // nvfp4_gemv and gemv on the host. A plan cuts the call up and shares out an SM's memory, from the
 // shape alone. A launch picks each tensor's way into shared memory from its address and strides.
 #include "kernels/cuda/gemv/kernel.cuh"
-#include "kernels/cuda/ops.h"
+#include "kernels/gpu/ops.h"
 #include "kernels/gpu/platform.cuh"
 
 #include <algorithm>
@@ -215,4 +215,4 @@ dcd_code launch(const op_plan *plan, const op_args *op, const op_context *contex
 } // namespace
 } // namespace gemv
 
-const op_kernel cuda_gemv = {gemv::plan, gemv::launch};
+VENDOR_KERNEL(gemv, gemv::plan, gemv::launch);

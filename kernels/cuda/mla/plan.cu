@@ -1,7 +1,7 @@
 // mla_decode's choice of kernel. kernels/gpu/mla/plan.cuh has the rest of the host side.
 #include "kernels/cuda/mla/kernels.h"
-#include "kernels/cuda/ops.h"
 #include "kernels/gpu/mla/plan.cuh"
+#include "kernels/gpu/ops.h"
 
 namespace mla {
 namespace {
@@ -45,4 +45,4 @@ dcd_code plan_decode(const device_info *device, const op_shape *op, op_plan *pla
 } // namespace
 } // namespace mla
 
-const op_kernel cuda_mla_decode = {mla::plan_decode, mla::launch_decode};
+VENDOR_KERNEL(mla_decode, mla::plan_decode, mla::launch_decode);

@@ -78,7 +78,7 @@ dcd_code plan_quantizer(const device_info *device, const mla_decode_shape &shape
     op_shape x = {};
     x.quantize_fp8.x_dtype = shape.q_dtype;
     op_plan quantizer = {};
-    TRY(quantize_fp8::plan(device, &x, &quantizer, error));
+    TRY(portable_quantize_fp8.plan(device, &x, &quantizer, error));
     choice->quantizer = load_choice<quantize_fp8::Choice>(&quantizer);
     choice->quantizer_workspace = reserve(plan, quantizer.workspace_bytes);
     choice->q_scale = reserve(plan, sizeof(float));
@@ -110,7 +110,7 @@ dcd_code quantize_q(const Choice &choice, const op_context &context, mla_decode_
     store_choice(&quantizer, choice.quantizer);
     const op_context inner = {context.stream, workspace + choice.quantizer_workspace, context.fault,
                               0};
-    return quantize_fp8::launch(&quantizer, &x, &inner, error);
+    return portable_quantize_fp8.launch(&quantizer, &x, &inner, error);
 }
 
 // Completes a choice that has `attention` and `quantizes_q`, and stores it in the plan.

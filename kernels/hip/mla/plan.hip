@@ -47,4 +47,4 @@ dcd_code plan_decode(const device_info *device, const op_shape *op, op_plan *pla
 } // namespace
 } // namespace mla
 
-op_kernel hip_mla_decode = {mla::plan_decode, mla::launch_decode};
+VENDOR_KERNEL(mla_decode, mla::plan_decode, mla::launch_decode);

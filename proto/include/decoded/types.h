@@ -121,11 +121,21 @@ typedef enum dcd_option_kind {
     DCD_OPTION_CHOICE
 } dcd_option_kind;
 
+enum {
+    DCD_TRAIT_INDEX = 1,  /* holds i32 indices */
+    DCD_TRAIT_SCALAR = 2, /* may be a single f32, which is then only read */
+    DCD_TRAIT_WEIGHT = 4, /* is part of a model */
+    DCD_TRAIT_ALIGNED = 8 /* its start and strides must be multiples of 16 bytes */
+};
+
+/* The library owns these two structs, and later versions may add fields at their ends. */
 typedef struct dcd_tensor_info {
     const char *name;
     dcd_role role;
     int32_t optional;
-    const char *help;
+    const char *help; /* begins with the shape, if it has a fixed one */
+    uint32_t traits;
+    uint32_t may_be; /* bit i: it may be the very same tensor as tensor i */
 } dcd_tensor_info;
 
 typedef struct dcd_option_info {
@@ -135,6 +145,7 @@ typedef struct dcd_option_info {
     double least, most;         /* of a number */
     const char *const *choices; /* ends with NULL */
     const char *help;
+    int32_t required; /* it has no default, and `initial` is NaN */
 } dcd_option_info;
 
 /* The catalogue, for tools and bindings. Each returns NULL past the end or for an unknown op. */

@@ -1,7 +1,4 @@
 // The kernels behind a back end's copy_spans and signal.
-#ifndef DECODED_KERNELS_GPU_STREAM_KERNELS_CUH
-#define DECODED_KERNELS_GPU_STREAM_KERNELS_CUH
-
 #include "kernels/gpu/platform.cuh"
 #include "kernels/gpu/runtime.h"
 
@@ -77,5 +74,3 @@ dcd_code gpu_launch_signal(backend_stream *stream, uint32_t *flag, uint32_t valu
     shape.dependent = true;
     return launch_kernel(stream_kernels::signal, shape, stream, error, flag, value);
 }
-
-#endif

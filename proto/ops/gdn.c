@@ -58,10 +58,7 @@ dcd_code infer_gdn_decode(const op_call *call, dcd_layout *outputs, dcd_error *e
 }
 
 dcd_code bind_gdn_decode(const op_call *call, op_checked *checked, dcd_error *error) {
-    static const int aligned[] = {GDN_MIXED_QKV, GDN_STATE, GDN_OUTPUT_GATE, GDN_NORM_WEIGHT,
-                                  GDN_OUT};
-    for (size_t i = 0; i < COUNT_OF(aligned); i++) TRY(expect_aligned(call, aligned[i], error));
-
+    (void)error;
     gdn_decode_args *args = &checked->args.gdn_decode;
     args->requests = requests_of(call, GDN_MIXED_QKV, GDN_STATE);
     args->mixed_qkv = operand_of(call, GDN_MIXED_QKV, 2);

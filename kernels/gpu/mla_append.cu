@@ -1,8 +1,5 @@
 // mla_append. A block takes a token, and thread i its values 8 i to 8 i + 7, so an mxfp4 block is 4
 // neighbouring lanes and an fp8_ds tile 16. Threads past the row hold zeros and store nothing.
-#ifndef DECODED_KERNELS_GPU_MLA_APPEND_CUH
-#define DECODED_KERNELS_GPU_MLA_APPEND_CUH
-
 #include "kernels/gpu/formats.cuh"
 #include "kernels/gpu/indices.cuh"
 
@@ -87,4 +84,4 @@ static dcd_code launch(const op_plan *, const op_args *all, const op_context *co
 
 } // namespace mla_append
 
-#endif
+PORTABLE_KERNEL(mla_append, mla_append::plan, mla_append::launch);

@@ -59,14 +59,13 @@ static operand paged_operand(const op_call *call, int index) {
     return out;
 }
 
-static dcd_code bind_cache(const op_call *call, int kv, int scale, kv_format *format,
-                           mla_cache *cache, dcd_error *error) {
+static void bind_cache(const op_call *call, int kv, int scale, kv_format *format,
+                       mla_cache *cache) {
     find_format(call, kv, format);
     cache->kv = paged_operand(call, kv);
     cache->scale = paged_operand(call, scale);
     cache->pages = (int32_t)extent(call, kv, 0);
     cache->page_size = (int32_t)extent(call, kv, 1);
-    return expect_aligned(call, kv, error);
 }
 
 static double row_bytes(const op_call *call, int kv, kv_format format) {
@@ -170,9 +169,8 @@ static void count_decode_work(const op_call *call, op_checked *checked) {
 dcd_code bind_mla_decode(const op_call *call, op_checked *checked, dcd_error *error) {
     mla_decode_args *args = &checked->args.mla_decode;
     mla_decode_shape *shape = &args->shape;
-    TRY(bind_cache(call, MLA_KV, MLA_KV_SCALE, &shape->format, &args->cache, error));
-    TRY(expect_aligned(call, MLA_Q, error));
-    TRY(expect_aligned(call, MLA_OUT, error));
+    (void)error;
+    bind_cache(call, MLA_KV, MLA_KV_SCALE, &shape->format, &args->cache);
 
     shape->addressing = addressing_of(call);
     shape->q_dtype = dtype_of(call, MLA_Q) == DCD_U8 ? DCD_E4M3 : dtype_of(call, MLA_Q);
@@ -215,8 +213,8 @@ dcd_code infer_mla_append(const op_call *call, dcd_layout *outputs, dcd_error *e
 
 dcd_code bind_mla_append(const op_call *call, op_checked *checked, dcd_error *error) {
     mla_append_args *args = &checked->args.mla_append;
-    TRY(bind_cache(call, APPEND_KV, APPEND_KV_SCALE, &args->shape.format, &args->cache, error));
-    TRY(expect_aligned(call, APPEND_ROWS, error));
+    (void)error;
+    bind_cache(call, APPEND_KV, APPEND_KV_SCALE, &args->shape.format, &args->cache);
     args->shape.rows_dtype = dtype_of(call, APPEND_ROWS);
     args->rows = operand_of(call, APPEND_ROWS, 2);
     args->slots = operand_of(call, APPEND_SLOTS, 1);

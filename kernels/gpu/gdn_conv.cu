@@ -1,8 +1,5 @@
 // gdn_conv. Grid: (channels, requests). A thread takes one or two neighbouring channels through all
 // of a request's tokens, and loads all that it needs before it stores, so `out` may be `x`.
-#ifndef DECODED_KERNELS_GPU_GDN_CONV_CUH
-#define DECODED_KERNELS_GPU_GDN_CONV_CUH
-
 #include "kernels/gpu/formats.cuh"
 #include "kernels/gpu/gdn_math.cuh"
 #include "kernels/gpu/gdn_requests.cuh"
@@ -117,4 +114,4 @@ static dcd_code launch(const op_plan *, const op_args *all, const op_context *co
 
 } // namespace gdn_conv
 
-#endif
+PORTABLE_KERNEL(gdn_conv, gdn_conv::plan, gdn_conv::launch);

@@ -1,8 +1,5 @@
 // copy. The rows of all pairs form one sequence of units, the widest access that the layouts allow,
 // so that a few huge rows and a million tiny ones both fill the card.
-#ifndef DECODED_KERNELS_GPU_COPY_CUH
-#define DECODED_KERNELS_GPU_COPY_CUH
-
 #include "kernels/gpu/indices.cuh"
 #include "kernels/gpu/runs.cuh"
 
@@ -95,4 +92,4 @@ static dcd_code launch(const op_plan *, const op_args *all, const op_context *co
 
 } // namespace copy_rows
 
-#endif
+PORTABLE_KERNEL(copy, copy_rows::plan, copy_rows::launch);
