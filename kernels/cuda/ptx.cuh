@@ -66,6 +66,20 @@ template <class T, int N> DEVICE void pin(T (&values)[N]) {
 // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): they outlive the kernel
 template <class T> DEVICE const T &hold_parameters(const T &parameters) { return parameters; }
 
+// ---- Giving up ----
+
+// Ticks every 4.3 s.
+DEVICE uint32_t slow_clock() {
+    uint32_t ticks;
+    asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(ticks));
+    return ticks;
+}
+
+// Ends the kernel with an error, as a trap would, by a store to address 0. The thread runs on until
+// that lands, so it must keep away from any result. With a real trap ptxas 13.0 ignores setmaxnreg
+// and spills, and with an exit it serialises wgmma.
+DEVICE void fail_launch() { asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"(uint64_t{0})); }
+
 // ---- Dependent launch ----
 
 // Lets the next kernel of the stream start, if it was launched as `dependent`.
@@ -111,7 +125,6 @@ DEVICE void arrive_expecting_in_block(uint32_t barrier, int bytes) {
 // In shared memory. A phase ends once all arrivals and all expected bytes have come; the first has
 // parity 0.
 struct Mbarrier {
-    static constexpr int MOST_TRIES = 1 << 20;
     uint64_t word;
 
     DEVICE void init(int arrivals) {
@@ -150,17 +163,13 @@ struct Mbarrier {
                      : "memory");
         return done;
     }
-    // Bounded, so that a bug cannot hang the card. It exits where it might trap, because with a
-    // trap here ptxas 13.0 ignores setmaxnreg and spills.
+    // A wait that lasts over 12 s is a bug. It fails the launch, and so cannot hang the card.
     DEVICE void wait(int parity) {
 #pragma unroll 1
-        for (int tries = 0; !passed(parity); tries++)
-            if (tries > MOST_TRIES) asm volatile("exit;");
-    }
-    // For use among running wgmma, which an exit would make ptxas serialise. It gives up instead.
-    DEVICE void wait_without_exit(int parity) {
-#pragma unroll 1
-        for (int tries = 0; !passed(parity) && tries <= MOST_TRIES; tries++) {
+        for (uint32_t deadline = 0; !passed(parity);) {
+            const uint32_t now = slow_clock();
+            if (deadline == 0) deadline = now + 4;
+            if (now >= deadline) fail_launch();
         }
     }
 };

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sysconfig
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -57,3 +58,13 @@ def test_the_kernels_have_the_registers_that_their_designs_count_on():
     assert max(named(registers, "mla_merge")) <= 64
     stacks = {name: int(stack) for name, _, stack in usage}
     assert set(named(stacks, "gemv") + named(stacks, "mla_dense")) == {0}
+
+
+def test_a_wait_that_gives_up_fails_the_launch():
+    """Nothing but success leaves the loop around a barrier, and its deadline leads to a store."""
+    code = re.findall(r"\*/ +((?:@!?\w+ )?[A-Z][^;]*);", cuobjdump("--dump-sass"))
+    clocks = [i for i, line in enumerate(code) if "SR_GLOBALTIMERHI" in line]
+    assert clocks
+    for i in clocks:
+        loop = takewhile(lambda line: "BRA" not in line and "EXIT" not in line, code[i : i + 40])
+        assert any("STG.E.STRONG" in line for line in loop)

@@ -3,7 +3,7 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_QUERY_CUH
 #define DECODED_KERNELS_CUDA_MLA_QUERY_CUH
 
-#include "kernels/cuda/mla/operands.cuh"
+#include "kernels/cuda/parts/tiles.cuh"
 #include "kernels/gpu/formats.cuh"
 #include "kernels/gpu/mla/params.h"
 

@@ -3,9 +3,9 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_MXFP4_LOAD_CUH
 #define DECODED_KERNELS_CUDA_MLA_MXFP4_LOAD_CUH
 
-#include "kernels/cuda/mla/row_copies.cuh"
-#include "kernels/cuda/mla/warpgroup.cuh"
 #include "kernels/cuda/mla/weights.cuh"
+#include "kernels/cuda/parts/row_copies.cuh"
+#include "kernels/cuda/parts/warpgroup.cuh"
 #include "kernels/gpu/mla/schedule.cuh"
 
 namespace mla::mxfp4 {

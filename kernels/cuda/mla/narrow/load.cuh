@@ -8,8 +8,8 @@
 #define DECODED_KERNELS_CUDA_MLA_NARROW_LOAD_CUH
 
 #include "kernels/cuda/mla/head_start.cuh"
-#include "kernels/cuda/mla/narrow_formats.cuh"
-#include "kernels/cuda/mla/ring.cuh"
+#include "kernels/cuda/mla/narrow/formats.cuh"
+#include "kernels/cuda/parts/ring.cuh"
 
 namespace mla {
 
@@ -27,15 +27,13 @@ template <class Format> struct alignas(128) NarrowShared {
     float shrink[NARROW_ROWS];
     float2 totals[NARROW_ROWS];
     uint16_t present[STAGES][LOAD_WARPS]; // a bit for each row of the warp's quarter
-    Mbarrier full[STAGES], empty[STAGES], q_full, q_empty;
+    RingBarriers<STAGES> barriers;
+    Mbarrier q_full, q_empty;
     Schedule<COMPUTE_THREADS> schedule;
     HeadStart head_start;
 
     DEVICE void init_barriers() {
-        for (int i = 0; i < STAGES; i++) {
-            full[i].init(LOAD_WARPS);
-            empty[i].init(1);
-        }
+        barriers.init(LOAD_WARPS, 1);
         q_full.init(LOAD_WARPS);
         q_empty.init(COMPUTE_WARPS);
         fence_async_proxy();
@@ -96,15 +94,15 @@ template <class Format> class Loader {
             const uint32_t present = existing >> tile * OWN_ROWS & ((1u << OWN_ROWS) - 1);
             const bool mine = lane / OWN_ROWS == tile;
             char *target = s.stages[ring.slot].rows[row_of(token)];
-            s.empty[ring.slot].wait(ring.parity ^ 1);
+            s.barriers.wait_until_empty(ring);
             if (mine && !row.exists()) clear_row(target);
             __syncwarp();
             if (lane == 0) {
                 s.present[ring.slot][warp] = present;
-                s.full[ring.slot].arrive_expecting(__popc(present) * Format::ROW_BYTES);
+                s.barriers.full_at(ring).arrive_expecting(__popc(present) * Format::ROW_BYTES);
             }
             if (mine && row.exists())
-                bulk_copy(target, source, Format::ROW_BYTES, s.full[ring.slot], policy);
+                bulk_copy(target, source, Format::ROW_BYTES, s.barriers.full_at(ring), policy);
             __syncwarp();
         }
     }

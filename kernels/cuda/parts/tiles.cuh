@@ -1,10 +1,8 @@
 // The two layouts in which wgmma's operands lie in shared memory.
-#ifndef DECODED_KERNELS_CUDA_MLA_OPERANDS_CUH
-#define DECODED_KERNELS_CUDA_MLA_OPERANDS_CUH
+#ifndef DECODED_KERNELS_CUDA_PARTS_TILES_CUH
+#define DECODED_KERNELS_CUDA_PARTS_TILES_CUH
 
-#include "kernels/cuda/mla/warpgroup.cuh"
-
-namespace mla {
+#include "kernels/cuda/parts/warpgroup.cuh"
 
 // A descriptor. The PTX manual says what the two strides mean in each layout. Adding n to it moves
 // the matrix by 16 n bytes.
@@ -53,7 +51,5 @@ struct alignas(1024) Slab {
         return (slabs * ROWS + rows) * UNITS + 2 * steps;
     }
 };
-
-} // namespace mla
 
 #endif

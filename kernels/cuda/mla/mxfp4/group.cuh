@@ -7,9 +7,9 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_MXFP4_GROUP_CUH
 #define DECODED_KERNELS_CUDA_MLA_MXFP4_GROUP_CUH
 
-#include "kernels/cuda/mla/mxfp4_load.cuh"
-#include "kernels/cuda/mla/operands.cuh"
+#include "kernels/cuda/mla/mxfp4/load.cuh"
 #include "kernels/cuda/mla/scores.cuh"
+#include "kernels/cuda/parts/tiles.cuh"
 
 namespace mla::mxfp4 {
 
@@ -116,7 +116,7 @@ class Group {
 
     // There are no registers for whole rows until the first quarter has been used.
     DEVICE void take_rows(Codes (&codes)[2]) const {
-        landing.full.wait_without_exit(parity);
+        landing.full.wait(parity);
 #pragma unroll
         for (int h = 0; h < 2; h++)
             codes[h].factors = load_shared_8(shared_address(landing.rows[at.row(h)].factors[at.t]));

@@ -7,9 +7,9 @@
 //       +----------------------  the stage is free  --------------+
 //
 // Each role is a warpgroup with a file of its own, which says what its lanes hold.
-#include "kernels/cuda/mla/dense_accumulate.cuh"
-#include "kernels/cuda/mla/dense_load.cuh"
-#include "kernels/cuda/mla/dense_score.cuh"
+#include "kernels/cuda/mla/dense/accumulate.cuh"
+#include "kernels/cuda/mla/dense/load.cuh"
+#include "kernels/cuda/mla/dense/score.cuh"
 #include "kernels/cuda/mla/kernels.h"
 
 namespace mla {

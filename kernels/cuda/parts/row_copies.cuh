@@ -1,11 +1,9 @@
 // Copying the rows that a warp's lanes have found to shared memory, 16 bytes to a lane. Unlike bulk
 // copies, which a warp starts one by one, these can permute a row's pieces.
-#ifndef DECODED_KERNELS_CUDA_MLA_ROW_COPIES_CUH
-#define DECODED_KERNELS_CUDA_MLA_ROW_COPIES_CUH
+#ifndef DECODED_KERNELS_CUDA_PARTS_ROW_COPIES_CUH
+#define DECODED_KERNELS_CUDA_PARTS_ROW_COPIES_CUH
 
 #include "kernels/cuda/ptx.cuh"
-
-namespace mla {
 
 // ROW_LANES neighbouring lanes share a row, and take four rows in as many rounds.
 template <int ROW_LANES> class RowCopies {
@@ -37,7 +35,5 @@ template <int ROW_LANES> class RowCopies {
     uintptr_t sources[ROUNDS];
     bool exists[ROUNDS];
 };
-
-} // namespace mla
 
 #endif

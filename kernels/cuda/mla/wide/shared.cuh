@@ -3,10 +3,10 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_WIDE_SHARED_CUH
 #define DECODED_KERNELS_CUDA_MLA_WIDE_SHARED_CUH
 
-#include "kernels/cuda/mla/operands.cuh"
-#include "kernels/cuda/mla/ring.cuh"
 #include "kernels/cuda/mla/weights.cuh"
-#include "kernels/cuda/mla/wide_formats.cuh"
+#include "kernels/cuda/mla/wide/formats.cuh"
+#include "kernels/cuda/parts/ring.cuh"
+#include "kernels/cuda/parts/tiles.cuh"
 #include "kernels/gpu/mla/schedule.cuh"
 
 namespace mla::wide {
@@ -71,7 +71,7 @@ template <class CacheFormat, int QUERY_ROWS> struct Shared {
     uint16_t present[STAGES][STEPS]; // a bit for each token that has a row
     Kind kinds[MESSAGES];
     Mbarrier tile_full[STAGES], step_free[STAGES][STEPS];
-    Mbarrier message_full[MESSAGES], message_free[MESSAGES];
+    RingBarriers<MESSAGES> mail;
 
     DEVICE void init_barriers() {
 #pragma unroll
@@ -80,11 +80,7 @@ template <class CacheFormat, int QUERY_ROWS> struct Shared {
 #pragma unroll
             for (Mbarrier &barrier : step_free[stage]) barrier.init(ACCUMULATOR_WARPS);
         }
-#pragma unroll
-        for (int slot = 0; slot < MESSAGES; slot++) {
-            message_full[slot].init(GROUP_WARPS);
-            message_free[slot].init(ACCUMULATOR_WARPS);
-        }
+        mail.init(GROUP_WARPS, ACCUMULATOR_WARPS);
         fence_mbarrier_init();
     }
 };

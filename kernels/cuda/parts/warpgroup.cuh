@@ -1,12 +1,10 @@
 // A warpgroup and its wgmma: D (64 x N) += A (64 x 16) B (16 x N). B is in shared memory, and A is
 // there too or in registers. Each warp holds 16 rows of A and D, laid out as in mma.m16n8k16:
 // lane 4 g + t has d[4 j + 2 h + b] = D[g + 8 h][8 j + 2 t + b].
-#ifndef DECODED_KERNELS_CUDA_MLA_WARPGROUP_CUH
-#define DECODED_KERNELS_CUDA_MLA_WARPGROUP_CUH
+#ifndef DECODED_KERNELS_CUDA_PARTS_WARPGROUP_CUH
+#define DECODED_KERNELS_CUDA_PARTS_WARPGROUP_CUH
 
-#include "kernels/cuda/ptx.cuh"
-
-namespace mla {
+#include "kernels/cuda/parts/ring.cuh"
 
 constexpr int GROUP_WARPS = 4, GROUP_THREADS = GROUP_WARPS * WARP_SIZE, WARP_ROWS = 16;
 
@@ -25,12 +23,6 @@ struct Place {
     // Its two rows of A and D.
     DEVICE int row(int h) const { return WARP_ROWS * warp + 8 * h + g; }
 };
-
-// Every lane's earlier accesses come before the warp's one arrival.
-DEVICE void arrive_as_warp(Mbarrier &barrier) {
-    __syncwarp();
-    if (elect_one()) barrier.arrive();
-}
 
 // A named barrier for one warpgroup that also tells whether any of its threads votes yes.
 DEVICE bool any_in_group(int barrier, bool vote) {
@@ -115,7 +107,5 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 template <int PENDING> DEVICE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
-
-} // namespace mla
 
 #endif

@@ -8,7 +8,7 @@
 
 #include "kernels/cuda/mla/query.cuh"
 #include "kernels/cuda/mla/scores.cuh"
-#include "kernels/cuda/mla/wide_shared.cuh"
+#include "kernels/cuda/mla/wide/shared.cuh"
 
 namespace mla::wide {
 
@@ -61,11 +61,11 @@ template <class S> class Scorer : Place {
 
     // ---- Messages ----
 
-    DEVICE void wait_for_message_slot() { s.message_free[messages.slot].wait(messages.parity ^ 1); }
+    DEVICE void wait_for_message_slot() { s.mail.wait_until_empty(messages); }
 
     DEVICE void send(Kind kind) {
         if (threadIdx.x == 0) s.kinds[messages.slot] = kind;
-        arrive_as_warp(s.message_full[messages.slot]);
+        arrive_as_warp(s.mail.full_at(messages));
         messages.advance();
     }
 

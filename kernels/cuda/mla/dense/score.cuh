@@ -6,7 +6,7 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_DENSE_SCORE_CUH
 #define DECODED_KERNELS_CUDA_MLA_DENSE_SCORE_CUH
 
-#include "kernels/cuda/mla/dense_shared.cuh"
+#include "kernels/cuda/mla/dense/shared.cuh"
 #include "kernels/cuda/mla/scores.cuh"
 #include "kernels/cuda/mla/weights.cuh"
 
@@ -89,7 +89,7 @@ template <class Half> class Scorer : Visitor {
         for (int i = 0; i < Slab::STEPS; i++)
             wgmma<Half, Lines::ALONG_K>(scores, query_tail[i], last + offset(i));
         wgmma_commit();
-        barriers().loaded[BACK].wait_without_exit(ring.parity);
+        barriers().loaded[BACK].wait(ring.parity);
         const uint64_t back = half(BACK)->describe(), query_back = s.query_back->describe();
         fence_async_proxy();
         wgmma_begin();

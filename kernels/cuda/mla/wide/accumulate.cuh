@@ -6,7 +6,7 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_WIDE_ACCUMULATE_CUH
 #define DECODED_KERNELS_CUDA_MLA_WIDE_ACCUMULATE_CUH
 
-#include "kernels/cuda/mla/wide_shared.cuh"
+#include "kernels/cuda/mla/wide/shared.cuh"
 #include "kernels/gpu/mla/results.cuh"
 
 namespace mla::wide {
@@ -20,13 +20,13 @@ template <class S> class Accumulator : Place {
         clear();
 #pragma unroll 1
         for (;; messages.advance()) {
-            s.message_full[messages.slot].wait(messages.parity);
+            s.mail.wait_until_full(messages);
             const auto kind = static_cast<Kind>(
                 __shfl_sync(ALL_LANES, static_cast<int>(s.kinds[messages.slot]), 0));
             if (kind == Kind::RESCALE_THEN_WEIGHTS) rescale();
             if (kind <= Kind::RESCALE_THEN_WEIGHTS) add_tile();
             if (kind == Kind::END_OF_PIECE) store_results();
-            arrive_as_warp(s.message_free[messages.slot]);
+            s.mail.release(messages);
             if (kind == Kind::END_OF_WINDOW && !s.schedule.template next_window<false>(p)) return;
         }
     }

@@ -3,8 +3,8 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_DENSE_LOAD_CUH
 #define DECODED_KERNELS_CUDA_MLA_DENSE_LOAD_CUH
 
-#include "kernels/cuda/mla/dense_shared.cuh"
-#include "kernels/cuda/mla/row_copies.cuh"
+#include "kernels/cuda/mla/dense/shared.cuh"
+#include "kernels/cuda/parts/row_copies.cuh"
 
 namespace mla::dense {
 

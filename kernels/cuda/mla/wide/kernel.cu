@@ -10,9 +10,9 @@
 //
 // Each role is a warpgroup with a file of its own, which says what its lanes hold.
 #include "kernels/cuda/mla/kernels.h"
-#include "kernels/cuda/mla/wide_accumulate.cuh"
-#include "kernels/cuda/mla/wide_load.cuh"
-#include "kernels/cuda/mla/wide_score.cuh"
+#include "kernels/cuda/mla/wide/accumulate.cuh"
+#include "kernels/cuda/mla/wide/load.cuh"
+#include "kernels/cuda/mla/wide/score.cuh"
 
 namespace mla {
 namespace wide {

@@ -1,7 +1,7 @@
 // The attention kernel for few query rows, on mma.m16n8k16 with 16 query rows as its rows. It
 // serves every shape, and every format but mxfp4. docs/kernels/mla.md says why it has this shape.
 //
-// Warps 8 to 11 load (narrow_load.cuh). Warps 0 to 7 take each tile through three steps, with a
+// Warps 8 to 11 load (load.cuh). Warps 0 to 7 take each tile through three steps, with a
 // barrier after each of the first two:
 //
 //   Scores    warp w: half w / 4 of the tokens, quarter w % 4 of the key, all 16 query rows. It
@@ -11,9 +11,9 @@
 //             maximum and its own part of the sum. The weights go back to shared memory.
 //   Values    warp w: output columns 64 w .. + 63 of all 16 query rows, summed in registers.
 //
-// narrow_formats.cuh says which bytes a thread holds.
+// formats.cuh says which bytes a thread holds.
 #include "kernels/cuda/mla/kernels.h"
-#include "kernels/cuda/mla/narrow_load.cuh"
+#include "kernels/cuda/mla/narrow/load.cuh"
 #include "kernels/cuda/mla/scores.cuh"
 #include "kernels/gpu/formats.cuh"
 #include "kernels/gpu/mla/results.cuh"
@@ -156,7 +156,7 @@ template <class Format> class Attention {
         if constexpr (SCALED) row_scales = Format::value_scales(stage, at);
         const uint32_t present = s.present[stage_number][own_token() / (TILE / LOAD_WARPS)];
         sync_compute_warps();
-        if (threadIdx.x == 0) s.empty[stage_number].arrive();
+        if (threadIdx.x == 0) s.barriers.empty[stage_number].arrive();
 
         weigh(present >> own_token() % (TILE / LOAD_WARPS), visible - own_token());
         uint32_t values[TILE / 8][8];
@@ -312,7 +312,7 @@ DEVICE void compute(const Params &p, NarrowShared<Format> &s, int warp, Factors 
             if (at.lane == 0) s.q_empty.arrive();
 #pragma unroll 1
             for (int left = piece.count; left > 0; left -= Format::TILE) {
-                s.full[ring.slot].wait(ring.parity);
+                s.barriers.wait_until_full(ring);
                 attention.add_tile(ring.slot, visible);
                 visible -= Format::TILE;
                 ring.advance();

@@ -3,7 +3,7 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_WIDE_LOAD_CUH
 #define DECODED_KERNELS_CUDA_MLA_WIDE_LOAD_CUH
 
-#include "kernels/cuda/mla/wide_shared.cuh"
+#include "kernels/cuda/mla/wide/shared.cuh"
 
 namespace mla::wide {
 

@@ -1,11 +1,11 @@
 // The attention kernel for few query rows on an mxfp4 cache, where instructions are scarcer than
 // bytes. It widens each code once: the result is a key in registers, and a value in shared memory.
 //
-// Two warpgroups take a piece's tiles in turn and never wait for each other (mxfp4_group.cuh). A
-// third brings them their rows (mxfp4_load.cuh). At the piece's end the two join their shares.
+// Two warpgroups take a piece's tiles in turn and never wait for each other (group.cuh). A
+// third brings them their rows (load.cuh). At the piece's end the two join their shares.
 #include "kernels/cuda/mla/head_start.cuh"
 #include "kernels/cuda/mla/kernels.h"
-#include "kernels/cuda/mla/mxfp4_group.cuh"
+#include "kernels/cuda/mla/mxfp4/group.cuh"
 #include "kernels/cuda/mla/query.cuh"
 #include "kernels/gpu/mla/results.cuh"
 

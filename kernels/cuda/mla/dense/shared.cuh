@@ -6,8 +6,8 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_DENSE_SHARED_CUH
 #define DECODED_KERNELS_CUDA_MLA_DENSE_SHARED_CUH
 
-#include "kernels/cuda/mla/operands.cuh"
-#include "kernels/cuda/mla/ring.cuh"
+#include "kernels/cuda/parts/ring.cuh"
+#include "kernels/cuda/parts/tiles.cuh"
 #include "kernels/gpu/mla/schedule.cuh"
 
 namespace mla::dense {

@@ -5,7 +5,7 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_DENSE_ACCUMULATE_CUH
 #define DECODED_KERNELS_CUDA_MLA_DENSE_ACCUMULATE_CUH
 
-#include "kernels/cuda/mla/dense_shared.cuh"
+#include "kernels/cuda/mla/dense/shared.cuh"
 #include "kernels/gpu/mla/results.cuh"
 
 namespace mla::dense {
