@@ -1,6 +1,6 @@
 """LLM decode kernels, from a daemon (`connect`) or in this process (`ops`). See docs/python.md."""
 
-from . import _native, hf, nvfp4, ops
+from . import _native, hf, nvfp4, ops, rope
 from .client import Client, connect
 from .daemon import Daemon
 from .errors import (
@@ -66,4 +66,5 @@ __all__ = [
     "hf",
     "nvfp4",
     "ops",
+    "rope",
 ]

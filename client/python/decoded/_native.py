@@ -143,6 +143,7 @@ client = _load(
         "lookup": [pointer, c_char_p, POINTER(Tensor)],
         "remove": [pointer, POINTER(c_char_p), c_size_t],
         "list": [pointer, c_char_p, Visitor, pointer],
+        "rope_frequencies": [pointer, pointer, POINTER(c_double)],
         "stats": [c_char_p, POINTER(Options), POINTER(pointer)],
     },
     others={
@@ -163,6 +164,7 @@ client = _load(
         "doorbell_close": [None, pointer],
         "doorbell_detail": [c_int64, pointer, c_int],
         "stats_free": [None, pointer],
+        "mla_sm_scale": [c_double, pointer, c_int],
         "code_name": [c_char_p, c_int],
         "dtype_name": [c_char_p, c_int],
         "dtype_size": [c_size_t, c_int],
