@@ -51,10 +51,12 @@ typedef struct copy_span {
 } copy_span;
 
 typedef struct op_plan {
-    /* Zeroed before its first use, aligned to 256 bytes, then kept from call to call on one stream.
-     * A kernel that needs zeros there (counters) restores them, whatever its indices hold. */
-    uint64_t workspace_bytes;
-    uint64_t unzeroed_bytes; /* at the workspace's end, which may as well start with any contents */
+    /* All calls of a stream share one workspace, aligned to 256 bytes. So a kernel touches it only
+     * after its wait for the previous kernel, and finds anything there, except in the first
+     * `zeroed_bytes` (for counters). It finds zeros in those and leaves zeros, whatever its indices
+     * hold. Unless they are the whole, they are a multiple of 256. They cost a call in the user's
+     * own process a memset. */
+    uint64_t workspace_bytes, zeroed_bytes;
     uint64_t choice[PLAN_CHOICE_BYTES / 8]; /* the back end's own; plain data */
 } op_plan;
 

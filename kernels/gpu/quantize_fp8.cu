@@ -122,7 +122,7 @@ static bool holds_octets(const quantize_fp8_args &args) {
 }
 
 static dcd_code plan(const device_info *device, const op_shape *, op_plan *plan, dcd_error *error) {
-    plan->workspace_bytes = sizeof(Progress);
+    plan->workspace_bytes = plan->zeroed_bytes = sizeof(Progress);
     store_choice(plan, Choice{static_cast<uint64_t>(device->processors) * BLOCKS_PER_PROCESSOR});
     TRY(prepare_kernel(quantize<1>, device, error));
     return prepare_kernel(quantize<8>, device, error);

@@ -158,13 +158,8 @@ uint64_t dcd_sequence_id(const dcd_sequence *sequence);
  * A builder remembers its first mistake and dcd_model_publish reports it, so nothing needs a check.
  * Except for weights, the tensors that it gives mean something only in its own calls. */
 
-enum {
-    DCD_TOKENS = -1,
-    DCD_SEQUENCES = -2,
-    DCD_SEQUENCES_PLUS_1 = -3,
-    DCD_PAGES = -4, /* of a pool */
-    DCD_SLOTS = -5
-};
+/* Open extents of a pool. types.h has the others. */
+enum { DCD_PAGES = -4, DCD_SLOTS = -5 };
 
 typedef struct dcd_model_builder dcd_model_builder;
 

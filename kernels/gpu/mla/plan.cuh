@@ -81,6 +81,7 @@ dcd_code plan_quantizer(const device_info *device, const mla_decode_shape &shape
     TRY(portable_quantize_fp8.plan(device, &x, &quantizer, error));
     choice->quantizer = load_choice<quantize_fp8::Choice>(&quantizer);
     choice->quantizer_workspace = reserve(plan, quantizer.workspace_bytes);
+    plan->zeroed_bytes = plan->workspace_bytes;
     choice->q_scale = reserve(plan, sizeof(float));
     choice->q = reserve(plan, uint64_t{MLA_KEY} * shape.tokens * shape.heads);
     return DCD_OK;
@@ -120,9 +121,9 @@ dcd_code finish_plan(const device_info *device, const mla_decode_shape &shape, C
     plan->workspace_bytes = 0;
     reserve(plan, sizeof(Offenders));
     choice.offends = reserve(plan, shape.batch);
+    plan->zeroed_bytes = plan->workspace_bytes;
     if (choice.quantizes_q) TRY(plan_quantizer(device, shape, plan, &choice, error));
     choice.partials = reserve(plan, count_partials(shape, choice.split) * sizeof(Partial));
-    plan->unzeroed_bytes = plan->workspace_bytes - choice.partials;
     store_choice(plan, choice);
     return DCD_OK;
 }

@@ -108,6 +108,16 @@ dcd_layout dcd_dense(dcd_dtype dtype, int ndim, const int64_t *shape);
 /* Bytes from the first element to the end of the last; -1 if the layout is not valid. */
 int64_t dcd_layout_span(const dcd_layout *layout);
 
+/* Open extents, for the tensors of a step or a model. Each stands in a layout's `shape` for a count
+ * that is given when it runs. The strides stay as they are, so they must suit the largest count. */
+enum { DCD_TOKENS = -1, DCD_SEQUENCES = -2, DCD_SEQUENCES_PLUS_1 = -3 };
+/* So many entries for each token, as for its choice of experts. */
+#define DCD_TOKENS_TIMES(count) (DCD_TOKENS - 8 * ((int64_t)(count)-1))
+
+typedef struct dcd_sizes {
+    int32_t tokens, sequences; /* 0 for one that is not open */
+} dcd_sizes;
+
 typedef enum dcd_role {
     DCD_INPUT,
     DCD_OUTPUT, /* every element is written */
