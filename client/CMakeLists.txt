@@ -1,9 +1,3 @@
-# See proto/nng_streams.c. libdecoded names this before nng, and uses none of its symbols.
-add_library(decoded_nng SHARED)
-target_link_libraries(decoded_nng PRIVATE nng_streams)
-target_link_options(decoded_nng PRIVATE LINKER:-z,nodelete INTERFACE LINKER:--no-as-needed)
-set_target_properties(decoded_nng PROPERTIES SOVERSION 0)
-
 file(GLOB library CONFIGURE_DEPENDS lib/*.c)
 add_library(decoded_client SHARED ${library})
 set_target_properties(decoded_client PROPERTIES OUTPUT_NAME decoded)
@@ -12,7 +6,7 @@ target_include_directories(decoded_client
          $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/proto/include>
   PRIVATE ${UTHASH_INCLUDE_DIR})
 target_link_libraries(decoded_client
-  PRIVATE wire decoded_nng nng::nng PkgConfig::jansson Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE wire nng::nng PkgConfig::jansson Threads::Threads ${CMAKE_DL_LIBS})
 public_library(decoded_client)
 
 # Parts of decodectl that the tests also use.
@@ -31,7 +25,7 @@ target_link_libraries(decodectl PRIVATE decoded_client nvidia_survey private_dae
 target_sources(decodectl PRIVATE
   ctl/bench/command.c ctl/bench/crew.c ctl/bench/direct.c ctl/bench/helpers.c ctl/bench/process.c
   ctl/bench/report.c ctl/bench/rows.c ctl/bench/served.c)
-target_link_libraries(decodectl PRIVATE kernels nng_streams) # for bench's baselines
+target_link_libraries(decodectl PRIVATE kernels nng::nng) # for bench's baselines
 
 add_executable(example_gemv examples/gemv.c)
 target_link_libraries(example_gemv PRIVATE decoded_client)

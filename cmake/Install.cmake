@@ -9,8 +9,6 @@ set(generated ${PROJECT_BINARY_DIR}/packaging)
 
 install(TARGETS decoded decodectl COMPONENT runtime)
 set_target_properties(decodectl PROPERTIES INSTALL_RPATH $ORIGIN/${DECODED_BIN_TO_LIB})
-set_target_properties(decoded_client PROPERTIES INSTALL_RPATH $ORIGIN)
-install(TARGETS decoded_nng EXPORT decoded LIBRARY COMPONENT runtime NAMELINK_SKIP)
 foreach(backend decoded_cuda decoded_hip)
   if(TARGET ${backend})
     install(TARGETS ${backend} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT runtime)

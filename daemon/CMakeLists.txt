@@ -7,8 +7,8 @@ target_include_directories(daemon PUBLIC ${UTHASH_INCLUDE_DIR})
 target_link_libraries(daemon
   PUBLIC kernels nvidia_survey wire nng::nng PkgConfig::uv PkgConfig::systemd)
 
-add_executable(decoded main.c nng_fixes.c)
-target_link_libraries(decoded PRIVATE daemon nng_streams)
+add_executable(decoded main.c)
+target_link_libraries(decoded PRIVATE daemon)
 if(TARGET decoded_cuda)
   add_dependencies(decoded decoded_cuda)
 endif()

@@ -9,5 +9,4 @@ file(GLOB wire CONFIGURE_DEPENDS wire/*.c)
 add_library(wire STATIC ${wire})
 target_link_libraries(wire PUBLIC proto PkgConfig::msgpack)
 
-add_library(nng_streams OBJECT nng_streams.c)
-target_link_libraries(nng_streams PUBLIC nng::nng ${CMAKE_DL_LIBS})
+add_subdirectory(nng)

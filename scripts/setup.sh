@@ -90,7 +90,7 @@ cuda_compiler() {
 # configure FOLDER [CMAKE_OPTION...]
 configure() {
     need_packages build-essential cmake ninja-build pkg-config libuv1-dev libnng-dev \
-        libmsgpack-dev libjansson-dev uthash-dev libcmocka-dev libsystemd-dev
+        libmbedtls-dev libmsgpack-dev libjansson-dev uthash-dev libcmocka-dev libsystemd-dev
     local options
     read -ra options <<<"${CMAKE_ARGS:-}"
     # CMake would remember for good that the toolkit was once missing.

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import ssl
 import struct
@@ -46,12 +47,11 @@ def secured(start_daemon, tmp_path):
     port = free_port()
     url = f"tls+tcp://127.0.0.1:{port}"
     flags = ["--tls-cert", cert, "--tls-key", key, "--token-file", tmp_path / "token"]
-    start_daemon("--listen", url, *flags)
-    return url, port, cert
+    return url, port, cert, start_daemon("--listen", url, *flags)
 
 
 def test_tls_serves_the_right_token_and_no_other(secured, tmp_path):
-    url, _, cert = secured
+    url, _, cert, _ = secured
     for auth in [None, "", "open", "open sesame!", "open sesameopen sesame"]:
         with pytest.raises(Refused, match="denied"):
             Client(url, trusting(cert), auth=auth)
@@ -197,7 +197,7 @@ def test_hanging_up_during_the_handshake_locks_nobody_out(start_daemon):
 
 @pytest.mark.parametrize("abruptly", [False, True])
 def test_hanging_up_during_the_tls_handshake_locks_nobody_out(secured, abruptly):
-    url, port, cert = secured
+    url, port, cert, _ = secured
     context = ssl.create_default_context(cafile=cert)
     for flights in range(4):
         for ending in ["nothing", "greeting", "close_notify"]:
@@ -220,11 +220,26 @@ def test_hanging_up_during_the_tls_handshake_locks_nobody_out(secured, abruptly)
                     tls.unwrap()
             connection.sendall(outgoing.read())
             hang_up(connection, abruptly)
-    for turn in range(30):  # these race with the daemon's own greeting
+    with Client(url, trusting(cert), auth="open sesame") as client:
+        assert Counter(client).read() == 0
+
+
+def test_a_tls_peer_that_is_gone_before_its_answer_locks_nobody_out(secured):
+    """After a FIN and then a reset, the daemon can read the greeting and its answer gets EPIPE."""
+    url, port, cert, daemon = secured
+    context, greeting = ssl.create_default_context(), ssl.MemoryBIO()
+    with pytest.raises(ssl.SSLWantReadError):
+        context.wrap_bio(ssl.MemoryBIO(), greeting, server_hostname="localhost").do_handshake()
+    engine, hello = daemon.stats()["engine_pid"], greeting.read()
+    for _ in range(10):
+        os.kill(engine, signal.SIGSTOP)
+        eventually(lambda: "T (stopped)" in Path(f"/proc/{engine}/status").read_text())
         connection = socket.create_connection(("127.0.0.1", port), timeout=60)
-        connection = context.wrap_socket(connection, server_hostname="localhost")
-        connection.send(REQ_GREETING[: 1 + turn % 7])
-        hang_up(connection, abruptly)
+        connection.sendall(hello)
+        connection.shutdown(socket.SHUT_WR)
+        hang_up(connection, abruptly=True)
+        os.kill(engine, signal.SIGCONT)
+        time.sleep(0.05)
     with Client(url, trusting(cert), auth="open sesame") as client:
         assert Counter(client).read() == 0
 

@@ -69,7 +69,7 @@ emulated_kernels(gemv_kernels ${gemv})
 emulated_backend(emulated other_kernels gemv_kernels)
 copy_into(emulated bin decoded decodectl decoded-bench decoded-conformance decoded-conformance-daemon
   test_gpu_device)
-copy_into(emulated lib decoded_client decoded_nng decoded_bench)
+copy_into(emulated lib decoded_client decoded_bench)
 
 emulated_kernels(emulated_rig_kernels ../bench/rig_gpu.cu)
 target_compile_definitions(emulated_rig_kernels PRIVATE "RIG_ROTATION=0,0")

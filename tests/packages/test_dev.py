@@ -36,7 +36,7 @@ def test_a_bundle_needs_no_library_of_the_system_but_the_basics(bundle):
     own = [each for each in binaries(bundle) if each.parent.parent == bundle]
     text = "".join(run("ldd", each) for each in own if "hip" not in each.name)
     needed = set(re.findall(r"(\S+) => (.+)", text))
-    assert any("nng" in name for name, _ in needed)
+    assert any("jansson" in name for name, _ in needed)
     outside = {name for name, path in needed if not path.startswith(str(bundle))}
     assert all(SYSTEM.match(name) for name in outside), outside
 

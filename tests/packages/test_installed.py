@@ -43,18 +43,6 @@ def binaries(prefix):
     return [*(prefix / "bin").iterdir(), *libraries]
 
 
-def assert_nng_gets_our_streams(*words):
-    """Of proto/nng_streams.c, without which a cut connection can hang the process."""
-    traced = {"LD_BIND_NOW": "1", "LD_DEBUG": "bindings"}
-    log = subprocess.run(words, cwd="/", env=traced, capture_output=True, text=True, timeout=120)
-    pattern = r"binding file \S*/libnng\S* \S+ to (\S+) .*`nng_stream_(?:send|recv)'"
-    definers = {Path(path).name for path in re.findall(pattern, log.stderr)}
-    assert log.returncode == 0 and "libnng" in log.stderr
-    if not definers:
-        pytest.skip("this nng was linked with -Bsymbolic")
-    assert all("decode" in name for name in definers), definers
-
-
 @pytest.fixture(scope="module")
 def deb(tmp_path_factory):
     if not shutil.which("dpkg-shlibdeps"):
@@ -116,16 +104,11 @@ def test_demo_runs(way, request):
     assert str(prefix) in run("ldd", prefix / "bin/decodectl")
 
 
-@pytest.mark.parametrize("program", ["decoded", "decodectl"])
-def test_a_program_mends_nng(unpacked, program):
-    assert_nng_gets_our_streams(unpacked / "bin" / program, "--version")
-
-
-def test_the_library_mends_nng_for_a_c_program(unpacked, tmp_path):
-    (tmp_path / "main.c").write_text("int dcd_version(); int main() { dcd_version(); }")
-    library = find(unpacked, "libdecoded.so")
-    run("cc", "main.c", library, f"-Wl,-rpath,{library.parent}", cwd=tmp_path)
-    assert_nng_gets_our_streams(tmp_path / "a.out")
+def test_nng_is_linked_in_and_hidden(unpacked):
+    """So neither the system's nng nor a program's own can undo proto/nng/mend.c, or feel it."""
+    for path in binaries(unpacked):
+        assert "libnng" not in run("readelf", "--dynamic", path)
+        assert not re.search(r"nn[gi]_|sendmsg", run("nm", "--dynamic", "--defined-only", path))
 
 
 def test_nothing_points_into_the_checkout(unpacked):
@@ -149,7 +132,7 @@ def test_the_package_depends_on_every_library_that_it_needs(deb, unpacked):
     needed = set(re.findall(r"NEEDED.*\[(.*)\]", tables))
     needed -= {path.name for path in unpacked.rglob("*.so*")}
     supplied = {Path(line).name for line in run("dpkg-query", "--listfiles", *depends).split()}
-    assert "libnng.so.1" in needed
+    assert "libuv.so.1" in needed
     assert needed <= supplied
 
 

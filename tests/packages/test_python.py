@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from test_installed import BUILD, CHECKOUT, assert_nng_gets_our_streams, run
+from test_installed import BUILD, CHECKOUT, run
 
 # The C library, and the compiler's own.
 SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z)\.so")
@@ -47,10 +47,6 @@ def test_the_demo_runs(venv):
         assert re.search(rf"^{row}.* ok$", output, re.MULTILINE)
 
 
-def test_the_library_mends_nng_for_python(venv):
-    assert_nng_gets_our_streams(venv / "bin/python", "-c", "import decoded")
-
-
 def test_the_programs_the_types_and_one_version_are_there(venv):
     script = (
         "import decoded, importlib.metadata as m; print(decoded.__version__, m.version('decoded'))"
@@ -71,6 +67,6 @@ def test_the_wheel_needs_no_library_of_the_system_but_the_basics(from_wheel):
     binaries = [*native.glob("bin/*"), *native.glob("lib/libdecoded[._]*")]
     text = "".join(run("ldd", each) for each in binaries if "hip" not in each.name)
     needed = dict(re.findall(r"(\S+) => (\S+)", text))
-    assert any("nng" in name for name in needed)
+    assert any("jansson" in name for name in needed)
     outside = [name for name, path in needed.items() if not path.startswith(str(from_wheel))]
     assert all(SYSTEM.match(name) for name in outside), outside

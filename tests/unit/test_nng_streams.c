@@ -1,4 +1,4 @@
-/* A transfer that starts just after its pipe has closed must still end with a callback. */
+/* What proto/nng/mend.c promises of a stream's transfers. */
 #include <nng/nng.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -74,7 +74,21 @@ static void every_transfer_has_one_callback(void **state) {
     check_transfer(nng_stream_recv, ends[1]);
 }
 
+static void no_transfer_ends_as_object_closed(void **state) {
+    (void)state;
+    char byte = 0;
+    nng_aio *aio;
+    assert_int_equal(nng_aio_alloc(&aio, NULL, NULL), 0);
+    nng_aio_set_iov(aio, 1, &(nng_iov){&byte, 1});
+    nng_stream_recv(ends[0], aio);
+    nng_stream_close(ends[0]);
+    nng_aio_wait(aio);
+    assert_int_equal(nng_aio_result(aio), NNG_ECONNRESET);
+    nng_aio_free(aio);
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(every_transfer_has_one_callback)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(every_transfer_has_one_callback),
+                                       cmocka_unit_test(no_transfer_ends_as_object_closed)};
     return cmocka_run_group_tests(tests, connect_ends, free_ends);
 }
