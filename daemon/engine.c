@@ -1,20 +1,23 @@
-/* The engine's life: start, the periodic tick, drain and stop. */
+/* The engine's parts, and its life: start, the periodic tick, drain and stop. */
 #include "daemon/engine.h"
 
 #include "daemon/admin/checks.h"
 #include "daemon/admin/metrics.h"
 #include "daemon/admin/preload.h"
 #include "daemon/admin/stats.h"
+#include "daemon/handlers/bells.h"
+#include "daemon/handlers/descriptor_requests.h"
+#include "daemon/handlers/handlers.h"
+#include "daemon/handlers/steps.h"
 #include "daemon/log.h"
-#include "daemon/memory/names.h"
-#include "daemon/memory/staging.h"
-#include "daemon/net/descriptors.h"
+#include "daemon/net/reaper_watch.h"
 #include "daemon/recovery/restart.h"
+#include "daemon/recovery/restore.h"
+#include "daemon/session/gate.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -23,25 +26,55 @@ enum {
     DRAIN_TICK_MS = 5,
     LINGER_MS = 40, /* for replies that nng holds to reach their sockets */
     STATS_MESSAGE_BYTES = 1 << 20,
-    FDS_FOR_CONNECTIONS = 4096,
 };
 
 static const int handled_signals[] = {SIGNAL_STOP, SIGNAL_RESTART, SIGINT, SIGTERM};
 
-bool is_administrator(uid_t uid) { return uid == 0 || uid == geteuid(); }
+typedef enum engine_phase { SERVING, DRAINING, CLOSING } engine_phase;
 
-dcd_code engine_admit_fd(const engine *e, int fd, dcd_error *error) {
-    /* A new descriptor gets the lowest free number, so its number says how many are in use. */
-    if (fd < e->max_fd) return DCD_OK;
-    return fail(error, DCD_OUT_OF_MEMORY,
-                "the daemon is out of file descriptors, with %d in use; raise its RLIMIT_NOFILE",
-                fd);
-}
+typedef struct engine {
+    config settings;
+    const backend *api;
+    device_info device;
+    uv_loop_t loop;
 
-const char *engine_state(const engine *e, uint64_t now) {
+    /* The parts, each of which knows only those above it. */
+    journal journal;
+    restart_check check;
+    transport *requests, *stats;
+    descriptor_server descriptors;
+    credentials credentials;
+    reaper_watch reaper;
+    scheduler *scheduler;
+    device_stats device_stats;
+    heap heap;
+    name_table names;
+    staging staging;
+    dispatcher dispatcher;
+    client_table clients;
+    gate gate;
+    services services;
+    overview overview;
+    metrics metrics;
+    preload preload;
+
+    engine_phase phase;
+    bool ready, restarting, failed, may_spin;
+    uint64_t hot_until_ns, drain_began_ns, quiet_since_ns, late_ticks;
+    exchange *restart_asker; /* while `check` runs; may be NULL */
+    uv_async_t jobs_done;
+    uv_timer_t tick;
+    uv_idle_t spin;
+    uv_signal_t signals[COUNT_OF(handled_signals)];
+} engine;
+
+static void drain(engine *e, bool restart);
+
+static const char *state_of(void *context) {
+    const engine *e = context;
     if (e->phase != SERVING) return "draining";
     const bool late =
-        scheduler_overdue_ns(e->scheduler, now) > e->settings.stall_ms * NS_PER_MS / 4;
+        scheduler_overdue_ns(e->scheduler, now_ns()) > e->settings.stall_ms * NS_PER_MS / 4;
     if (late) return "stalled";
     return e->ready ? "serving" : "loading";
 }
@@ -51,7 +84,8 @@ static void on_spin(uv_idle_t *spin) {
     if (now_ns() > e->hot_until_ns) uv_idle_stop(spin);
 }
 
-void engine_stay_awake(engine *e) {
+/* Keeps the loop polling for a moment, since one request is usually followed by another. */
+static void stay_awake(engine *e) {
     if (!e->may_spin) return;
     e->hot_until_ns = now_ns() + e->settings.spin_us * NS_PER_US;
     uv_idle_start(&e->spin, on_spin);
@@ -65,14 +99,14 @@ static void on_jobs_done(uv_async_t *handle) {
     DL_FOREACH_SAFE (jobs, j, next) {
         if (j->done) j->done(j);
     }
-    engine_stay_awake(e);
+    stay_awake(e);
 }
 
 static void close_everything(engine *e) {
     transport_close(e->requests);
     if (e->stats) transport_close(e->stats);
-    descriptors_close(e);
-    http_close(&e->metrics);
+    descriptors_close(&e->descriptors);
+    http_close(&e->metrics.http);
     scheduler_stop(e->scheduler);
     uv_close((uv_handle_t *)&e->jobs_done, NULL);
     uv_close((uv_handle_t *)&e->tick, NULL);
@@ -85,20 +119,20 @@ static void close_everything(engine *e) {
 /* The keeper is stopping too, so the records no longer matter. */
 static void close_clients(engine *e) {
     e->phase = CLOSING;
-    e->journal.closed = true;
-    for (client *c = e->clients; c; c = c->hh.next) client_close(c, "the daemon is stopping");
-    names_clear(e);
+    e->journal.closed = e->gate.shut = true;
+    for (client *c = e->clients.by_id; c; c = c->hh.next) client_close(c, "the daemon is stopping");
+    names_clear(&e->names);
 }
 
 static bool is_quiet(const engine *e) {
     if (!transport_flushed(e->requests) || (e->stats && !transport_flushed(e->stats))) return false;
-    if (e->phase == CLOSING) return !e->clients && e->slabs_releasing == 0;
-    return e->active_requests == 0 && scheduler_drained(e->scheduler);
+    if (e->phase == CLOSING) return !e->clients.by_id && e->heap.slabs_releasing == 0;
+    return e->dispatcher.active == 0 && scheduler_drained(e->scheduler);
 }
 
 /* Everything stays, for the next engine. */
 static void exit_for_successor(engine *e) {
-    clients_hand_over(e);
+    clients_hand_over(&e->clients, e->drain_began_ns);
     e->journal.ledger->drains++;
     _exit(EXIT_RESTART);
 }
@@ -125,16 +159,44 @@ static void continue_drain(engine *e, uint64_t now) {
 
 static void become_ready(engine *e) {
     dcd_error error;
-    if (!preload_done(e) && preload_continue(e, &error) != DCD_OK) {
+    if (!preload_done(&e->preload) && preload_continue(&e->preload, &error) != DCD_OK) {
         log_line("%s", error.message);
         e->failed = true;
-        engine_drain(e, false);
+        drain(e, false);
     }
-    if (!preload_done(e)) return;
+    if (!preload_done(&e->preload)) return;
     e->ready = true;
     log_line("ready: %s back end on %s, engine %d, epoch %" PRIu64, e->api->name, e->device.name,
              (int)getpid(), e->journal.ledger->epoch);
     journal_send(&e->journal, FRAME_READY, 0);
+}
+
+static void answer_restart(const engine *e, exchange *asker, dcd_code code,
+                           const dcd_error *error) {
+    if (!asker) return;
+    wire_writer reply;
+    wire_begin(&reply);
+    wire_put_uint(&reply, "epoch", e->journal.ledger->epoch);
+    exchange_answer(asker, &reply, code, error);
+}
+
+static dcd_code begin_restart(void *context, exchange *asker, dcd_error *error) {
+    engine *e = context;
+    if (e->phase != SERVING) {
+        answer_restart(e, asker, DCD_OK, NULL);
+        return DCD_OK;
+    }
+    TRY(restart_check_begin(&e->check, &e->settings, e->api->name, error));
+    e->restart_asker = asker;
+    return DCD_OK;
+}
+
+static void continue_restart(engine *e, uint64_t now) {
+    dcd_error error;
+    dcd_code code;
+    if (!restart_check_ended(&e->check, e->phase == SERVING, now, &code, &error)) return;
+    if (code == DCD_OK) drain(e, true);
+    answer_restart(e, e->restart_asker, code, &error);
 }
 
 static void on_tick(uv_timer_t *tick) {
@@ -148,28 +210,30 @@ static void on_tick(uv_timer_t *tick) {
         _exit(EXIT_FAILURE);
     }
     journal_send(&e->journal, FRAME_BEAT, 0);
-    clients_tick(e, now);
-    descriptors_tick(e, now);
-    staging_offer(e);
-    restart_tick(e, now);
+    clients_tick(&e->clients, now);
+    descriptors_tick(&e->descriptors, now);
+    staging_offer(&e->staging);
+    continue_restart(e, now);
     if (e->phase != SERVING) {
         continue_drain(e, now);
     } else if (reaper_watch_tick(&e->reaper, &e->loop)) {
         log_line("nng has stopped freeing closed connections");
-        engine_drain(e, true);
+        drain(e, true);
     } else if (!e->ready) {
         become_ready(e);
     }
 }
 
-void engine_drain(engine *e, bool restart) {
-    if (!restart) e->restarting = false;
+/* Finishes what has started, then exits: for a successor, or for good. */
+static void drain(engine *e, bool restart) {
+    if (e->phase == SERVING) e->drain_began_ns = now_ns();
+    /* A restart leaves waiting requests to the next engine. A stop serves those that came first. */
+    e->restarting = restart && (e->phase == SERVING || e->restarting);
+    e->dispatcher.starts_before_ns = e->restarting ? 0 : e->drain_began_ns;
     if (e->phase != SERVING) return;
     log_line(restart ? "draining, to restart the engine" : "draining, to stop");
     e->phase = DRAINING;
-    e->restarting = restart;
-    e->drain_began_ns = now_ns();
-    preload_cancel(e);
+    preload_cancel(&e->preload);
     scheduler_drain(e->scheduler);
     uv_timer_start(&e->tick, on_tick, DRAIN_TICK_MS, DRAIN_TICK_MS);
 }
@@ -179,9 +243,9 @@ void engine_drain(engine *e, bool restart) {
 static void on_signal(uv_signal_t *handle, int number) {
     dcd_error error;
     if (number == SIGNAL_STOP)
-        engine_drain(handle->loop->data, false);
+        drain(handle->loop->data, false);
     else if (number != SIGINT)
-        restart_begin(handle->loop->data, NULL, &error);
+        begin_restart(handle->loop->data, NULL, &error);
 }
 
 static void take_signals(engine *e) {
@@ -202,64 +266,152 @@ static mps_state find_mps(const engine *e) {
     return gpu ? gpu->mps : MPS_UNKNOWN;
 }
 
+static bool on_client_opened(void *context, client *c) {
+    const engine *e = context;
+    /* The loader of --load works for the daemon. */
+    c->account.unlimited = e->preload.loader && c->who.pid == e->preload.loader;
+    metrics_add_client(c);
+    return holdings_create(c);
+}
+
+static void on_client_closing(void *context, client *c) {
+    holdings_interrupt(&((engine *)context)->services, c);
+}
+
+static void on_client_emptied(void *context, client *c) {
+    holdings_release(&((engine *)context)->services, c);
+}
+
+static void on_client_gone(void *context, client *c) {
+    (void)context;
+    metrics_remove_client(c);
+    holdings_destroy(c);
+}
+
+static void on_request(void *context, exchange *x, nng_msg *bytes) {
+    engine *e = context;
+    gate_receive(&e->gate, x, bytes);
+    stay_awake(e);
+}
+
 static dcd_code open_device(engine *e, dcd_error *error) {
     TRY(backend_open(e->settings.backend, (int)e->settings.device, &e->api, &e->device, error));
-    config_fit_device(&e->settings, e->device.memory_bytes, engine_on_cpu(e));
-    e->mps = find_mps(e);
-    TRY(staging_open(e, error));
+    config_fit_device(&e->settings, e->device.memory_bytes, is_cpu_backend(e->api));
     const scheduler_setup setup = {.settings = &e->settings,
                                    .api = e->api,
                                    .device = &e->device,
                                    .stats = &e->device_stats,
-                                   .errors = e->errors,
+                                   .errors = e->dispatcher.errors,
                                    .lanes = (int)e->settings.max_clients,
                                    .notify = notify_loop,
                                    .context = e};
     return scheduler_start(&setup, &e->scheduler, error);
 }
 
+static dcd_code wire_parts(engine *e, uint64_t started_ns, dcd_error *error) {
+    e->heap = (heap){.settings = &e->settings,
+                     .api = e->api,
+                     .device = &e->device,
+                     .loop = &e->loop,
+                     .journal = &e->journal};
+    e->names.heap = &e->heap;
+    e->dispatcher = (dispatcher){.settings = &e->settings,
+                                 .loop = &e->loop,
+                                 .scheduler = e->scheduler,
+                                 .staging = &e->staging,
+                                 .types = request_types,
+                                 .services = &e->services,
+                                 .starts_before_ns = NOT_DRAINING};
+    e->clients = (client_table){
+        .dispatcher = &e->dispatcher,
+        .heap = &e->heap,
+        .events = {e, on_client_opened, on_client_closing, on_client_emptied, on_client_gone}};
+    e->gate = (gate){.clients = &e->clients, .credentials = &e->credentials};
+    e->services = (services){.settings = &e->settings,
+                             .api = e->api,
+                             .device = &e->device,
+                             .journal = &e->journal,
+                             .scheduler = e->scheduler,
+                             .device_stats = &e->device_stats,
+                             .heap = &e->heap,
+                             .names = &e->names,
+                             .clients = &e->clients};
+    e->descriptors = (descriptor_server){
+        .loop = &e->loop, .handler = handle_descriptor_request, .context = &e->services};
+    e->overview = (overview){.services = &e->services,
+                             .errors = e->dispatcher.errors,
+                             .mps = find_mps(e),
+                             .started_ns = started_ns,
+                             .context = e,
+                             .state = state_of,
+                             .restart = begin_restart};
+    e->metrics = (metrics){.view = &e->overview, .loop = &e->loop};
+    TRY(staging_open(&e->staging, &e->heap, error));
+    return clients_open(&e->clients, error);
+}
+
+static dcd_code restore_credentials(void *held, frame *stored, const wire_value *record,
+                                    dcd_error *error) {
+    return credentials_restore(held, stored->key, record, error);
+}
+
+static dcd_code restore(engine *e, record_list *records, dcd_error *error) {
+    const record_kind kinds[] = {
+        {"client", client_restore, &e->clients},
+        {"slab", slab_restore, &e->heap},
+        {"buffer", buffer_restore, &e->heap},
+        {"name", name_restore, &e->names},
+        {"step", step_restore, &e->services},
+        {"doorbell", bell_restore, &e->services},
+        {"metrics", metrics_restore, &e->metrics},
+        {"credentials", restore_credentials, &e->credentials},
+        {0},
+    };
+    if (records->count == 0) return ledger_create(&e->journal, error);
+    TRY(records_restore(&e->journal, records, kinds, error));
+    buffers_end_restore(&e->heap);
+    bells_end_restore(&e->services);
+    log_line("took over %u clients, %u buffers and %u names", HASH_COUNT(e->clients.by_id),
+             HASH_COUNT(e->heap.buffers), HASH_COUNT(e->names.all));
+    return DCD_OK;
+}
+
 static dcd_code open_sockets(engine *e, dcd_error *error) {
     const config *settings = &e->settings;
     umask(S_IRWXG | S_IRWXO); /* a socket is private until it has its --socket-mode */
-    TRY(transport_open(&e->loop, settings->max_message, requests_receive, e, &e->requests, error));
+    TRY(transport_open(&e->loop, settings->max_message, on_request, e, &e->requests, error));
     for (int i = 0; i < settings->listen.count; i++) {
         const char *url = settings->listen.urls[i].text;
         TRY(transport_listen(e->requests, url, settings, &e->credentials, error));
-        if (ipc_path(url)) TRY(descriptors_listen(e, url, error));
+        if (ipc_path(url))
+            TRY(descriptors_listen(&e->descriptors, url, (mode_t)settings->socket_mode, error));
     }
     if (settings->stats.count == 0) return DCD_OK;
-    TRY(transport_open(&e->loop, STATS_MESSAGE_BYTES, stats_receive, e, &e->stats, error));
+    TRY(transport_open(&e->loop, STATS_MESSAGE_BYTES, stats_receive, &e->overview, &e->stats,
+                       error));
     for (int i = 0; i < settings->stats.count; i++)
         TRY(transport_listen(e->stats, settings->stats.urls[i].text, settings, &e->credentials,
                              error));
     return DCD_OK;
 }
 
-static void measure_host(engine *e) {
-    e->may_spin = has_cores_to_spin();
-    struct rlimit limit = {.rlim_cur = FD_SETSIZE};
-    getrlimit(RLIMIT_NOFILE, &limit);
-    const int most = limit.rlim_cur < INT32_MAX ? (int)limit.rlim_cur : INT32_MAX;
-    e->max_fd = most - (most / 4 < FDS_FOR_CONNECTIONS ? most / 4 : FDS_FOR_CONNECTIONS);
-}
-
 static dcd_code start(engine *e, dcd_error *error) {
     record_list records = {0};
-    e->started_ns = now_ns();
-    e->slots = calloc(e->settings.max_clients, sizeof(client *));
-    if (!e->slots || uv_loop_init(&e->loop) != 0 ||
-        uv_async_init(&e->loop, &e->jobs_done, on_jobs_done) != 0)
+    const uint64_t started_ns = now_ns();
+    if (uv_loop_init(&e->loop) != 0 || uv_async_init(&e->loop, &e->jobs_done, on_jobs_done) != 0)
         return fail(error, DCD_OUT_OF_MEMORY, "cannot set up the event loop");
     e->loop.data = e;
     uv_timer_init(&e->loop, &e->tick);
     uv_idle_init(&e->loop, &e->spin);
-    measure_host(e);
-    TRY(engine_read_records(e, &records, error));
+    e->may_spin = has_cores_to_spin();
+    TRY(records_receive(&e->journal, &records, error));
     if (records.count == 0) TRY(check_first_start(&e->settings, error));
     TRY(open_device(e, error));
-    TRY(engine_restore(e, &records, error));
+    TRY(wire_parts(e, started_ns, error));
+    TRY(restore(e, &records, error));
+    e->preload = (preload){.settings = &e->settings, .ledger = e->journal.ledger};
     TRY(credentials_renew(&e->credentials, &e->settings, &e->journal, error));
-    TRY(metrics_open(e, error));
+    TRY(metrics_open(&e->metrics, error));
     TRY(open_sockets(e, error));
     take_signals(e);
     uv_timer_start(&e->tick, on_tick, TICK_MS, TICK_MS);
@@ -267,13 +419,13 @@ static dcd_code start(engine *e, dcd_error *error) {
 }
 
 static void announce(engine *e) {
-    if (engine_on_cpu(e) && strcmp(e->settings.backend, "auto") == 0)
+    if (is_cpu_backend(e->api) && strcmp(e->settings.backend, "auto") == 0)
         log_line("no GPU was found, so this daemon runs on the CPU, which is far slower");
     for (int i = 0; i < e->settings.listen.count; i++)
         log_line("listening on %s", e->settings.listen.urls[i].text);
     for (int i = 0; i < e->settings.stats.count; i++)
         log_line("stats on %s", e->settings.stats.urls[i].text);
-    if (e->settings.metrics) log_line("metrics on port %d", http_port(&e->metrics));
+    if (e->settings.metrics) log_line("metrics on port %d", http_port(&e->metrics.http));
     journal_send(&e->journal, FRAME_BEAT, 0);
     become_ready(e);
 }
@@ -294,9 +446,9 @@ int engine_run(const config *settings, int keeper_link) {
     announce(e);
     uv_run(&e->loop, UV_RUN_DEFAULT);
 
-    staging_close(e);
+    staging_close(&e->staging);
     uv_loop_close(&e->loop);
-    free(e->slots);
+    clients_destroy(&e->clients);
     credentials_free(&e->credentials);
     log_line("stopped");
     return e->failed ? EXIT_FAILURE : EXIT_SUCCESS;

@@ -3,6 +3,7 @@
 #include "daemon/engine.h"
 #include "daemon/keeper/keeper.h"
 #include "daemon/log.h"
+#include "daemon/recovery/restart.h"
 
 #include <signal.h>
 #include <stdlib.h>

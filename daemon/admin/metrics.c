@@ -1,9 +1,5 @@
 #include "daemon/admin/metrics.h"
 
-#include "daemon/memory/buffers.h"
-#include "daemon/memory/names.h"
-#include "daemon/memory/slabs.h"
-
 #include <inttypes.h>
 
 enum { MAX_NAMES = 64 };
@@ -50,19 +46,29 @@ static label label_of(const char *text) {
     return out;
 }
 
-void metrics_add_client(client *c) {
-    const label text = label_of(c->name);
+/* `group_count` if the name has none. */
+static int find_group(const label *text) {
     int group = 0;
-    while (group < group_count && strcmp(groups[group].name.text, text.text) != 0) group++;
-    c->metrics_group = group <= MAX_NAMES ? group : 0;
-    if (c->metrics_group == group_count) groups[group_count++].name = text;
+    while (group < group_count && strcmp(groups[group].name.text, text->text) != 0) group++;
+    return group;
+}
+
+void metrics_add_client(const client *c) {
+    const label text = label_of(c->name);
+    if (group_count <= MAX_NAMES && find_group(&text) == group_count)
+        groups[group_count++].name = text;
+}
+
+static int group_of(const client *c) {
+    const label text = label_of(c->name);
+    return find_group(&text) % group_count;
 }
 
 static void add_figures(const client *c, int first, uint64_t sums[FIGURES]) {
     uint64_t own[FIGURES] = {
         [CLIENTS] = 1,
-        [MEMORY] = c->memory_bytes,
-        [QUEUED] = c->waiting + c->active,
+        [MEMORY] = c->account.bytes,
+        [QUEUED] = c->queue.waiting + c->queue.active,
         [CALLS] = count_of(&c->usage.calls),
         [BYTES] = count_of(&c->usage.bytes),
         [GPU_NS] = count_of(&c->usage.gpu.sum_ns),
@@ -74,7 +80,7 @@ static void add_figures(const client *c, int first, uint64_t sums[FIGURES]) {
 }
 
 void metrics_remove_client(const client *c) {
-    add_figures(c, FIRST_COUNTER, groups[c->metrics_group].departed);
+    add_figures(c, FIRST_COUNTER, groups[group_of(c)].departed);
 }
 
 /* A page in the making, and the metric that its next samples belong to. */
@@ -107,38 +113,40 @@ static void single(page *p, const char *metric, uint64_t value, const char *help
     fprintf(p->out, "decoded_%s %" PRIu64 "\n", metric, value);
 }
 
-static void put_engine(page *p, const engine *e) {
+static void put_engine(page *p, const overview *view) {
+    const services *s = view->services;
     static const char *const states[] = {"loading", "serving", "stalled", "draining"};
-    const char *state = engine_state(e, now_ns());
+    const char *state = view->state(view->context);
     begin(p, "build_info", "The program and its device.");
     fprintf(p->out,
             "decoded_build_info{version=\"%s\",backend=\"%s\",device=\"%s\",uuid=\"%s\"} 1\n",
-            DECODED_VERSION, e->api->name, label_of(e->device.name).text, e->device.uuid);
+            DECODED_VERSION, s->api->name, label_of(s->device->name).text, s->device->uuid);
     begin(p, "state", "1 for the state that the engine is in.");
     for (size_t i = 0; i < COUNT_OF(states); i++)
         sample(p, "state", states[i], strcmp(state, states[i]) == 0);
-    single(p, "start_time_seconds", e->journal.created_s,
+    single(p, "start_time_seconds", s->journal->created_s,
            "The Unix time at which the keeper started, with no memory.");
-    single(p, "engine_restarts_total", e->journal.ledger->epoch - 1, "Engines after the first.");
-    single(p, "engine_crashes_total", engine_crashes(e), "Engines that ended without a drain.");
+    single(p, "engine_restarts_total", s->journal->ledger->epoch - 1, "Engines after the first.");
+    single(p, "engine_crashes_total", engine_crashes(s->journal->ledger),
+           "Engines that ended without a drain.");
     begin(p, "errors_total", "Requests that failed, by code.");
     for (int code = DCD_OK + 1; code < CODE_COUNT; code++)
-        sample(p, "code", dcd_code_name((dcd_code)code), count_of(&e->errors[code]));
+        sample(p, "code", dcd_code_name((dcd_code)code), count_of(&view->errors[code]));
 }
 
-static void put_memory(page *p, const engine *e) {
+static void put_memory(page *p, const services *s) {
     begin(p, "memory_bytes", "Memory that buffers hold, published ones too.");
-    sample(p, "memory", "device", engine_device_bytes(e));
-    sample(p, "memory", "host", e->pool_bytes[POOL_HOST]);
+    sample(p, "memory", "device", heap_device_bytes(s->heap));
+    sample(p, "memory", "host", s->heap->pool_bytes[POOL_HOST]);
     begin(p, "memory_limit_bytes", "The most that they may hold.");
-    sample(p, "memory", "device", e->settings.max_memory);
-    sample(p, "memory", "host", e->settings.max_host_memory);
-    single(p, "published_bytes", e->published_bytes, "Memory of published tensors.");
-    single(p, "workspace_bytes", count_of(&e->device_stats.workspace_bytes),
+    sample(p, "memory", "device", s->settings->max_memory);
+    sample(p, "memory", "host", s->settings->max_host_memory);
+    single(p, "published_bytes", s->heap->published_bytes, "Memory of published tensors.");
+    single(p, "workspace_bytes", count_of(&s->device_stats->workspace_bytes),
            "Device memory that kernels work in.");
-    single(p, "slabs", HASH_COUNT(e->slabs), "Allocations, each a file descriptor.");
-    single(p, "buffers", HASH_COUNT(e->buffers), "Buffers of all clients.");
-    single(p, "names", HASH_COUNT(e->names), "Published names.");
+    single(p, "slabs", HASH_COUNT(s->heap->slabs), "Allocations, each a file descriptor.");
+    single(p, "buffers", HASH_COUNT(s->heap->buffers), "Buffers of all clients.");
+    single(p, "names", HASH_COUNT(s->names->all), "Published names.");
 }
 
 static void put_device_work(page *p, const device_stats *stats) {
@@ -185,11 +193,12 @@ static void put_ops(page *p, const usage *ops) {
                         count_of(&ops[op].errors[code]));
 }
 
-static void put_clients(page *p, const engine *e) {
+static void put_clients(page *p, const services *s) {
     uint64_t sums[COUNT_OF(groups)][FIGURES] = {{0}};
     for (int g = 0; g < group_count; g++) memcpy(sums[g], groups[g].departed, sizeof sums[g]);
-    for (const client *c = e->clients; c; c = c->hh.next) add_figures(c, 0, sums[c->metrics_group]);
-    single(p, "clients_limit", e->settings.max_clients, "The most clients that there may be.");
+    for (const client *c = s->clients->by_id; c; c = c->hh.next)
+        add_figures(c, 0, sums[group_of(c)]);
+    single(p, "clients_limit", s->settings->max_clients, "The most clients that there may be.");
     for (int i = 0; i < FIGURES; i++) {
         begin(p, figures[i].name, figures[i].help);
         for (int g = 0; g < group_count; g++)
@@ -201,14 +210,15 @@ static void put_clients(page *p, const engine *e) {
 }
 
 static http_status serve(void *context, const char *path, FILE *body) {
-    const engine *e = context;
+    const overview *view = ((const metrics *)context)->view;
+    const services *s = view->services;
     if (strcmp(path, "/metrics") == 0) {
         page p = {.out = body};
-        put_engine(&p, e);
-        put_memory(&p, e);
-        put_device_work(&p, &e->device_stats);
-        put_ops(&p, e->device_stats.ops);
-        put_clients(&p, e);
+        put_engine(&p, view);
+        put_memory(&p, s);
+        put_device_work(&p, s->device_stats);
+        put_ops(&p, s->device_stats->ops);
+        put_clients(&p, s);
         return HTTP_OK;
     }
     if (strcmp(path, "/healthz") == 0) {
@@ -216,7 +226,7 @@ static http_status serve(void *context, const char *path, FILE *body) {
         return HTTP_OK;
     }
     if (strcmp(path, "/readyz") == 0) {
-        const char *state = engine_state(e, now_ns());
+        const char *state = view->state(view->context);
         fprintf(body, "%s\n", state);
         return strcmp(state, "serving") == 0 ? HTTP_OK : HTTP_UNAVAILABLE;
     }
@@ -224,18 +234,21 @@ static http_status serve(void *context, const char *path, FILE *body) {
     return HTTP_NOT_FOUND;
 }
 
-dcd_code metrics_restore(engine *e, int *fd, dcd_error *error) {
-    const int taken = *fd;
-    *fd = -1;
-    return http_serve(&e->metrics, &e->loop, taken, serve, e, error);
+dcd_code metrics_restore(void *context, frame *stored, const wire_value *record, dcd_error *error) {
+    (void)record;
+    metrics *m = context;
+    const int fd = stored->fds[0];
+    stored->fds[0] = -1;
+    return http_serve(&m->http, m->loop, fd, serve, m, error);
 }
 
-dcd_code metrics_open(engine *e, dcd_error *error) {
-    if (!e->settings.metrics || e->metrics.handler) return DCD_OK;
+dcd_code metrics_open(metrics *m, dcd_error *error) {
+    const services *s = m->view->services;
+    if (!s->settings->metrics || m->http.handler) return DCD_OK;
     int fd;
-    TRY(http_bind(e->settings.metrics, &fd, error));
+    TRY(http_bind(s->settings->metrics, &fd, error));
     wire_writer record;
     record_begin(&record, "metrics");
-    journal_put(&e->journal, journal_new_id(&e->journal), &record, fd, -1);
-    return metrics_restore(e, &fd, error);
+    journal_put(s->journal, journal_new_id(s->journal), &record, fd, -1);
+    return http_serve(&m->http, m->loop, fd, serve, m, error);
 }

@@ -9,18 +9,18 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-bool preload_done(const engine *e) {
-    return e->journal.ledger->loads_done >= (uint64_t)e->settings.load.count;
+bool preload_done(const preload *p) {
+    return p->ledger->loads_done >= (uint64_t)p->settings->load.count;
 }
 
-static dcd_code start_loader(engine *e, const checkpoint_setting *load, dcd_error *error) {
-    ledger *book = e->journal.ledger;
+static dcd_code start_loader(preload *p, const checkpoint_setting *load, dcd_error *error) {
+    ledger *book = p->ledger;
     char decodectl[PATH_MAX];
     TRY(sibling_program("decodectl", decodectl, error));
     /* The last engine's loader may have published just before that engine ended. */
     const bool again = book->loads_started > book->loads_done;
     book->loads_started = book->loads_done + 1;
-    const char *words[] = {decodectl,  "load",       "--url", config_local_url(&e->settings),
+    const char *words[] = {decodectl,  "load",       "--url", config_local_url(p->settings),
                            "--prefix", load->prefix, NULL,    NULL,
                            NULL,       NULL};
     const char **rest = words + 6;
@@ -31,7 +31,7 @@ static dcd_code start_loader(engine *e, const checkpoint_setting *load, dcd_erro
     log_line("loading %s", load->path);
     const pid_t self = getpid(), child = fork();
     if (child < 0) return fail_errno(error, "cannot start %s", decodectl);
-    e->loader = child;
+    p->loader = child;
     if (child > 0) return DCD_OK;
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == self &&
         dup2(STDERR_FILENO, STDOUT_FILENO) >= 0)
@@ -39,18 +39,18 @@ static dcd_code start_loader(engine *e, const checkpoint_setting *load, dcd_erro
     _exit(EXIT_FAILURE);
 }
 
-dcd_code preload_continue(engine *e, dcd_error *error) {
-    const checkpoint_setting *load = &e->settings.load.items[e->journal.ledger->loads_done];
-    if (!e->loader) return start_loader(e, load, error);
+dcd_code preload_continue(preload *p, dcd_error *error) {
+    const checkpoint_setting *load = &p->settings->load.items[p->ledger->loads_done];
+    if (!p->loader) return start_loader(p, load, error);
     int status = -1;
-    if (waitpid(e->loader, &status, WNOHANG) == 0) return DCD_OK;
-    e->loader = 0;
+    if (waitpid(p->loader, &status, WNOHANG) == 0) return DCD_OK;
+    p->loader = 0;
     if (status != 0) return fail(error, DCD_IO, "--load: cannot load %s", load->path);
-    e->journal.ledger->loads_done++;
+    p->ledger->loads_done++;
     return DCD_OK;
 }
 
-void preload_cancel(engine *e) {
-    if (e->loader) kill(e->loader, SIGKILL);
-    e->loader = 0;
+void preload_cancel(preload *p) {
+    if (p->loader) kill(p->loader, SIGKILL);
+    p->loader = 0;
 }

@@ -3,11 +3,18 @@
 #ifndef DECODED_DAEMON_ADMIN_PRELOAD_H
 #define DECODED_DAEMON_ADMIN_PRELOAD_H
 
-#include "daemon/engine.h"
+#include "daemon/config.h"
+#include "daemon/recovery/journal.h"
 
-bool preload_done(const engine *e);
+typedef struct preload {
+    const config *settings;
+    ledger *ledger;
+    pid_t loader; /* 0 unless a checkpoint is being read */
+} preload;
+
+bool preload_done(const preload *p);
 /* Starts the next loader, or looks whether the running one has ended. Never blocks. */
-dcd_code preload_continue(engine *e, dcd_error *error);
-void preload_cancel(engine *e);
+dcd_code preload_continue(preload *p, dcd_error *error);
+void preload_cancel(preload *p);
 
 #endif

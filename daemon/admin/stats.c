@@ -1,45 +1,11 @@
 #include "daemon/admin/stats.h"
 
 #include "daemon/handlers/steps.h"
-#include "daemon/memory/names.h"
-#include "daemon/recovery/restart.h"
+#include "daemon/host.h"
+#include "daemon/session/gate.h"
 
 #include <inttypes.h>
 #include <unistd.h>
-
-void engine_describe(const engine *e, wire_writer *reply) {
-    const config *settings = &e->settings;
-    wire_put_uint(reply, "epoch", e->journal.ledger->epoch);
-    wire_put_text(reply, "backend", e->api->name);
-    wire_open_map(reply, "device");
-    wire_put_text(reply, "name", e->device.name);
-    wire_put_text(reply, "uuid", e->device.uuid);
-    wire_put_text(reply, "arch", e->device.arch);
-    wire_put_uint(reply, "memory_bytes", e->device.memory_bytes);
-    wire_open_list(reply, "lacks");
-    if (!e->device.device_slabs) wire_put_text(reply, NULL, "device_buffers");
-    if (!e->device.ipc_imports) wire_put_text(reply, NULL, "ipc_imports");
-    if (!e->device.graphs) wire_put_text(reply, NULL, "graphs");
-    wire_close(reply);
-    wire_close(reply);
-
-    wire_open_map(reply, "limits");
-    wire_put_uint(reply, "message_bytes", settings->max_message);
-    wire_put_uint(reply, "inline_bytes", inline_bytes_limit(e));
-    wire_put_uint(reply, "queue_depth", settings->queue_depth);
-    wire_put_uint(reply, "queue_bytes", queue_bytes_limit(e));
-    wire_put_uint(reply, "reply_cache_bytes", reply_cache_limit(e));
-    wire_put_uint(reply, "calls", MAX_CALLS);
-    wire_put_uint(reply, "work_bytes", settings->max_work);
-    wire_put_uint(reply, "memory_bytes", settings->max_memory);
-    wire_put_uint(reply, "client_memory_bytes", settings->max_client_memory);
-    wire_put_uint(reply, "host_memory_bytes", settings->max_host_memory);
-    wire_put_uint(reply, "clients", settings->max_clients);
-    wire_put_uint(reply, "buffers", settings->max_buffers);
-    wire_put_uint(reply, "steps", settings->max_steps);
-    wire_put_uint(reply, "plans", settings->max_plans);
-    wire_close(reply);
-}
 
 static void put_histogram(wire_writer *reply, const char *key, const histogram *h) {
     wire_open_map(reply, key);
@@ -79,25 +45,25 @@ static void put_client(wire_writer *reply, const client *c) {
     if (c->who.local) wire_put_int(reply, "pid", c->who.pid);
     wire_put_bool(reply, "connected", pipe_is_open(c->pipe));
     wire_put_bool(reply, "closing", c->closing);
-    wire_put_uint(reply, "memory_bytes", c->memory_bytes);
-    wire_put_uint(reply, "buffers", c->buffer_count);
-    wire_put_uint(reply, "imports", c->import_count);
+    wire_put_uint(reply, "memory_bytes", c->account.bytes);
+    wire_put_uint(reply, "buffers", c->account.buffer_count);
+    wire_put_uint(reply, "imports", c->account.import_count);
     wire_put_uint(reply, "steps", steps_count(c));
-    wire_put_uint(reply, "doorbells", c->bell_count);
-    wire_put_uint(reply, "queued", c->waiting + c->active);
+    wire_put_uint(reply, "doorbells", c->holdings->bell_count);
+    wire_put_uint(reply, "queued", c->queue.waiting + c->queue.active);
     put_usage(reply, &c->usage);
     wire_close(reply);
 }
 
-static void put_memory(const engine *e, wire_writer *reply) {
+static void put_memory(const services *s, wire_writer *reply) {
     wire_open_map(reply, "memory");
-    wire_put_uint(reply, "device_bytes", engine_device_bytes(e));
-    wire_put_uint(reply, "host_bytes", e->pool_bytes[POOL_HOST]);
-    wire_put_uint(reply, "published_bytes", e->published_bytes);
-    wire_put_uint(reply, "workspace_bytes", count_of(&e->device_stats.workspace_bytes));
-    wire_put_uint(reply, "slabs", HASH_COUNT(e->slabs) + e->slabs_releasing);
-    wire_put_uint(reply, "buffers", HASH_COUNT(e->buffers));
-    wire_put_uint(reply, "names", HASH_COUNT(e->names));
+    wire_put_uint(reply, "device_bytes", heap_device_bytes(s->heap));
+    wire_put_uint(reply, "host_bytes", s->heap->pool_bytes[POOL_HOST]);
+    wire_put_uint(reply, "published_bytes", s->heap->published_bytes);
+    wire_put_uint(reply, "workspace_bytes", count_of(&s->device_stats->workspace_bytes));
+    wire_put_uint(reply, "slabs", HASH_COUNT(s->heap->slabs) + s->heap->slabs_releasing);
+    wire_put_uint(reply, "buffers", HASH_COUNT(s->heap->buffers));
+    wire_put_uint(reply, "names", HASH_COUNT(s->names->all));
     wire_close(reply);
 }
 
@@ -131,53 +97,53 @@ static void put_build(wire_writer *reply) {
     wire_close(reply);
 }
 
-static dcd_code handle_stats(engine *e, const wire_value *fields, wire_writer *reply,
+static dcd_code handle_stats(const overview *view, const wire_value *fields, wire_writer *reply,
                              dcd_error *error) {
     TRY(wire_only(fields, "type", error));
-    const uint64_t now = now_ns();
+    const services *s = view->services;
     wire_put_int(reply, "engine_pid", getpid());
     wire_put_int(reply, "keeper_pid", getppid());
     wire_put_text(reply, "version", DECODED_VERSION);
-    wire_put_text(reply, "state", engine_state(e, now));
-    wire_put_uint(reply, "restarts", e->journal.ledger->epoch - 1);
-    wire_put_uint(reply, "crashes", engine_crashes(e));
-    if (e->mps != MPS_UNKNOWN) wire_put_bool(reply, "mps", e->mps == MPS_ON);
-    wire_put_double(reply, "uptime_s", (double)(now - e->started_ns) / 1e9);
+    wire_put_text(reply, "state", view->state(view->context));
+    wire_put_uint(reply, "restarts", s->journal->ledger->epoch - 1);
+    wire_put_uint(reply, "crashes", engine_crashes(s->journal->ledger));
+    if (view->mps != MPS_UNKNOWN) wire_put_bool(reply, "mps", view->mps == MPS_ON);
+    wire_put_double(reply, "uptime_s", (double)(now_ns() - view->started_ns) / 1e9);
     put_build(reply);
-    engine_describe(e, reply);
-    put_memory(e, reply);
-    put_errors(reply, e->errors);
-    put_device_work(&e->device_stats, reply);
+    describe_daemon(s->heap, reply);
+    put_memory(s, reply);
+    put_errors(reply, view->errors);
+    put_device_work(s->device_stats, reply);
     wire_open_list(reply, "clients");
-    for (const client *c = e->clients; c; c = c->hh.next) put_client(reply, c);
+    for (const client *c = s->clients->by_id; c; c = c->hh.next) put_client(reply, c);
     wire_close(reply);
     return DCD_OK;
 }
 
-static dcd_code handle_evict(engine *e, const wire_value *fields, dcd_error *error) {
+static dcd_code handle_evict(const overview *view, const wire_value *fields, dcd_error *error) {
     uint64_t id = 0;
     TRY(wire_only(fields, "type client", error));
     TRY(wire_get_uint(fields, "client", WIRE_REQUIRED, &id, error));
-    client *c = client_with_id(e, id);
+    client *c = client_with_id(view->services->clients, id);
     if (!c) return fail(error, DCD_BAD_HANDLE, "there is no client %" PRIu64, id);
     client_close(c, "the administrator evicted it");
     return DCD_OK;
 }
 
 /* Sets `*x` to NULL if the answer comes later. */
-static dcd_code handle(engine *e, exchange **x, const wire_value *fields, wire_writer *reply,
-                       dcd_error *error) {
+static dcd_code handle(const overview *view, exchange **x, const wire_value *fields,
+                       wire_writer *reply, dcd_error *error) {
     enum { STATS, EVICT, RESTART };
     static const char *const types[] = {"stats", "evict", "restart", NULL};
     int type = STATS;
     TRY(wire_get_choice(fields, "type", WIRE_REQUIRED, types, &type, error));
-    if (type == STATS) return handle_stats(e, fields, reply, error);
+    if (type == STATS) return handle_stats(view, fields, reply, error);
     if (!is_administrator(exchange_peer(*x).uid))
         return fail(error, DCD_DENIED, "only root and the daemon's own user may %s, over ipc://",
                     types[type]);
-    if (type == EVICT) return handle_evict(e, fields, error);
+    if (type == EVICT) return handle_evict(view, fields, error);
     TRY(wire_only(fields, "type", error));
-    TRY(restart_begin(e, *x, error));
+    TRY(view->restart(view->context, *x, error));
     *x = NULL;
     return DCD_OK;
 }

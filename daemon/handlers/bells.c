@@ -1,6 +1,6 @@
 #include "daemon/handlers/bells.h"
 
-#include "daemon/session/requests.h"
+#include "daemon/host.h"
 #include "kernels/memfd.h"
 
 #include <inttypes.h>
@@ -35,14 +35,14 @@ static dcd_code add_bell(client *c, bell *b, int page_fd, dcd_error *error) {
     char *page;
     TRY(sealed_memfd_map(page_fd, DOORBELL_BYTES, &page, error));
     b->doorbell.page = (doorbell_page *)page;
-    DL_APPEND(c->bells, b);
-    c->bell_count++;
+    DL_APPEND(c->holdings->bells, b);
+    c->holdings->bell_count++;
     return DCD_OK;
 }
 
-static void start_listening(client *c, bell *b) {
+static void start_listening(const services *s, client *c, bell *b) {
     b->add_job = (job){.kind = JOB_ADD_DOORBELL, .lane = c->lane, .doorbell = &b->doorbell};
-    scheduler_submit(c->engine->scheduler, &b->add_job);
+    scheduler_submit(s->scheduler, &b->add_job);
 }
 
 /* A socket that is closed with bytes unread gives its peer a reset, not an end of file. */
@@ -52,11 +52,11 @@ static void empty_wake_socket(int fd) {
     while (recv(fd, bytes, sizeof bytes, MSG_DONTWAIT) > 0) continue;
 }
 
-static void drop(client *c, bell *b) {
+static void drop(const services *s, client *c, bell *b) {
     empty_wake_socket(b->doorbell.wake_fd);
-    journal_send(&c->engine->journal, FRAME_DELETE, b->id);
-    DL_DELETE(c->bells, b);
-    c->bell_count--;
+    journal_send(s->journal, FRAME_DELETE, b->id);
+    DL_DELETE(c->holdings->bells, b);
+    c->holdings->bell_count--;
     discard(b);
 }
 
@@ -67,35 +67,36 @@ static dcd_code open_bell(client *c, bell *b, dcd_error *error) {
         return fail_errno(error, "cannot make a doorbell's socket");
     b->doorbell.wake_fd = ends[0];
     b->unclaimed[1] = ends[1];
-    TRY(engine_admit_fd(c->engine, ends[1], error));
+    TRY(admit_fd(ends[1], error));
     return add_bell(c, b, b->unclaimed[0], error);
 }
 
 dcd_code handle_doorbell(request *r, dcd_error *error) {
+    const services *s = r->services;
     client *c = r->client;
     TRY(request_must_be_local(r, "doorbells", error));
-    if (c->bell_count >= c->engine->settings.max_doorbells)
+    if (c->holdings->bell_count >= s->settings->max_doorbells)
         return fail(error, DCD_LIMIT,
                     "the client has %" PRIu64 " doorbells, which is --max-doorbells",
-                    c->bell_count);
-    bell *b = bell_create(journal_new_id(&c->engine->journal));
+                    c->holdings->bell_count);
+    bell *b = bell_create(journal_new_id(s->journal));
     if (!b) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a doorbell");
     const dcd_code code = open_bell(c, b, error);
     if (code != DCD_OK) {
         discard(b);
         return code;
     }
-    start_listening(c, b);
+    start_listening(s, c, b);
     wire_writer record;
     record_begin(&record, "doorbell");
     wire_put_uint(&record, "client", c->id);
-    journal_put(&c->engine->journal, b->id, &record, b->unclaimed[0], b->doorbell.wake_fd);
+    journal_put(s->journal, b->id, &record, b->unclaimed[0], b->doorbell.wake_fd);
     wire_put_uint(&r->reply, "doorbell", b->id);
     return DCD_OK;
 }
 
 static dcd_code find(const client *c, uint64_t handle, bell **found, dcd_error *error) {
-    LL_SEARCH_SCALAR(c->bells, *found, id, handle);
+    LL_SEARCH_SCALAR(c->holdings->bells, *found, id, handle);
     if (*found) return DCD_OK;
     return fail(error, DCD_BAD_HANDLE, "this client has no doorbell %" PRIu64, handle);
 }
@@ -116,7 +117,7 @@ dcd_code bell_hand_out(client *c, uint64_t handle, int fds[MAX_PASSED_FDS], dcd_
 
 static dcd_code on_removed(request *r, dcd_error *error) {
     (void)error;
-    drop(r->client, (bell *)r->job.doorbell);
+    drop(r->services, r->client, (bell *)r->job.doorbell);
     return DCD_OK;
 }
 
@@ -130,16 +131,17 @@ dcd_code handle_close_doorbell(request *r, dcd_error *error) {
     return DCD_OK;
 }
 
-void bells_forget_client(client *c) {
+void bells_forget_client(const services *s, client *c) {
     bell *b, *next;
-    DL_FOREACH_SAFE (c->bells, b, next) drop(c, b);
+    DL_FOREACH_SAFE (c->holdings->bells, b, next) drop(s, c, b);
 }
 
-dcd_code bell_restore(engine *e, uint64_t id, const wire_value *record, int fds[MAX_PASSED_FDS],
-                      dcd_error *error) {
+dcd_code bell_restore(void *context, frame *stored, const wire_value *record, dcd_error *error) {
+    const services *s = context;
+    int *fds = stored->fds;
     client *c;
-    TRY(client_of_record(e, record, &c, error));
-    bell *b = bell_create(id);
+    TRY(client_of_record(s->clients, record, &c, error));
+    bell *b = bell_create(stored->key);
     if (!b) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a doorbell");
     b->doorbell.wake_fd = fds[1];
     fds[1] = -1;
@@ -149,7 +151,7 @@ dcd_code bell_restore(engine *e, uint64_t id, const wire_value *record, int fds[
     return code;
 }
 
-void bells_end_restore(engine *e) {
-    for (client *c = e->clients; c; c = c->hh.next)
-        for (bell *b = c->bells; b; b = b->next) start_listening(c, b);
+void bells_end_restore(const services *s) {
+    for (client *c = s->clients->by_id; c; c = c->hh.next)
+        for (bell *b = c->holdings->bells; b; b = b->next) start_listening(s, c, b);
 }

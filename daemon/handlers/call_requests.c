@@ -1,6 +1,6 @@
-/* call and calls: checked here, with their inline tensors staged, and run on the client's lane. */
+#include "daemon/handlers/call_requests.h"
+
 #include "daemon/handlers/resolve.h"
-#include "daemon/memory/staging.h"
 
 #include <stdlib.h>
 
@@ -16,7 +16,7 @@ typedef struct call_state {
 
 static void free_call_state(request *r) {
     call_state *state = r->state;
-    r->client->started_calls -= (uint64_t)state->resolved.count;
+    r->client->holdings->started_calls -= (uint64_t)state->resolved.count;
     resolve_release(&state->resolved);
     free(state->program.calls);
     free(state);
@@ -34,7 +34,7 @@ static void stage_inline(request *r, call_state *state) {
         for (int i = 0; i < OP_MAX_TENSORS; i++) {
             const wire_tensor *tensor = &state->resolved.calls[call].wire.tensors[i];
             if (tensor->place != WIRE_INLINE) continue;
-            char *host = staging_at(r, tensor->offset).host;
+            char *host = staging_at(&r->room, tensor->offset).host;
             if (tensor->data.data)
                 memcpy(host, tensor->data.data, tensor->data.size);
             else
@@ -44,7 +44,7 @@ static void stage_inline(request *r, call_state *state) {
             end = tensor->offset + tensor->data.size;
         }
     }
-    const staged all = staging_at(r, 0);
+    const staging_place all = staging_at(&r->room, 0);
     if (all.device == all.pinned) return;
     state->up = (copy_span){all.device, all.pinned, state->resolved.staged_bytes};
     r->job.before = (copy_list){&state->up, 1};
@@ -59,7 +59,7 @@ static void put_outputs(request *r, const call_state *state, int call, const cha
     for (int i = 0; i < OP_MAX_TENSORS; i++) {
         if (!comes_back(state, call, i)) continue;
         wire_tensor tensor = wire->tensors[i];
-        tensor.data.data = staging_at(r, tensor.offset).host;
+        tensor.data.data = staging_at(&r->room, tensor.offset).host;
         wire_put_tensor(&r->reply, op_table[wire->op].tensors[i].name, &tensor);
     }
     wire_close(&r->reply);
@@ -84,17 +84,17 @@ static dcd_code on_calls_done(request *r, dcd_error *error) {
 static dcd_code check_calls(request *r, call_state *state, msgpack_object_array calls,
                             dcd_error *error) {
     resolution *res = &state->resolved;
-    *res = (resolution){.engine = r->client->engine, .client = r->client, .pins = &r->pins};
+    *res = (resolution){.services = r->services, .account = &r->client->account, .pins = &r->pins};
     const dcd_code code = resolve_read(res, calls, state->is_list ? CALL_FIELDS : NULL, error);
-    r->client->started_calls += (uint64_t)res->count;
+    r->client->holdings->started_calls += (uint64_t)res->count;
     TRY(code);
-    TRY(staging_take(r, res->inline_bytes, res->staged_bytes, error));
-    return resolve_check(res, staging_at(r, 0).device, &state->program, error);
+    TRY(staging_take(&r->room, res->inline_bytes, res->staged_bytes, error));
+    return resolve_check(res, staging_at(&r->room, 0).device, &state->program, error);
 }
 
 static dcd_code start_calls(request *r, msgpack_object_array calls, bool is_list,
                             dcd_error *error) {
-    if (r->client->started_calls >= MAX_STARTED_CALLS) return DCD_BUSY;
+    if (r->client->holdings->started_calls >= MAX_STARTED_CALLS) return DCD_BUSY;
     TRY(request_read_deadline(r, error));
     call_state *state = r->state = calloc(1, sizeof *state);
     if (!state) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a request");

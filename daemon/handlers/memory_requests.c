@@ -1,5 +1,6 @@
-/* alloc, import and free. */
-#include "daemon/session/requests.h"
+#include "daemon/handlers/memory_requests.h"
+
+#include "daemon/handlers/descriptor_requests.h"
 
 #include <inttypes.h>
 
@@ -12,7 +13,7 @@ static dcd_code realize(request *r, dcd_error *error) {
 static dcd_code hand_over(request *r, dcd_error *error) {
     TRY(request_outcome(r, error));
     buffer *b = new_buffer(r);
-    buffer_commit(b, r->client);
+    buffer_commit(b, &r->client->account);
     wire_put_uint(&r->reply, "buffer", b->id);
     wire_put_uint(&r->reply, "size", b->size);
     return DCD_OK;
@@ -32,25 +33,15 @@ dcd_code handle_alloc(request *r, dcd_error *error) {
     buffer *b;
     TRY(wire_get_uint(r->fields, "size", WIRE_REQUIRED, &size, error));
     TRY(wire_get_choice(r->fields, "memory", WIRE_OPTIONAL, pools, &from, error));
-    TRY(buffer_reserve(r->client, (pool)from, size, &b, error));
+    TRY(buffer_reserve(&r->client->account, (pool)from, size, &b, error));
     return make_ready(r, b, error);
-}
-
-static dcd_code take_deposit(client *c, uint64_t ticket, slab_mapping *memory, dcd_error *error) {
-    for (deposit *d = c->deposits; ticket && d < c->deposits + MAX_DEPOSITS; d++) {
-        if (d->ticket != ticket) continue;
-        *memory = d->memory;
-        d->ticket = 0;
-        return DCD_OK;
-    }
-    return fail(error, DCD_BAD_HANDLE, "this client has no deposited descriptor %" PRIu64, ticket);
 }
 
 dcd_code handle_import(request *r, dcd_error *error) {
     uint64_t ticket = 0, offset = 0, size = 0;
     wire_bytes ipc = {0};
     TRY(request_must_be_local(r, "imports", error));
-    if (r->client->engine->settings.no_imports)
+    if (r->services->settings->no_imports)
         return fail(error, DCD_DENIED, "this daemon runs with --no-imports; use alloc and map");
     TRY(wire_get_bytes(r->fields, "ipc_handle", WIRE_OPTIONAL, &ipc, error));
     TRY(wire_get_uint(r->fields, "descriptor", ipc.data ? WIRE_OPTIONAL : WIRE_REQUIRED, &ticket,
@@ -64,19 +55,19 @@ dcd_code handle_import(request *r, dcd_error *error) {
 
     slab_mapping memory;
     buffer *b;
-    if (!ipc.data) TRY(take_deposit(r->client, ticket, &memory, error));
-    TRY(buffer_reserve_import(r->client, (const uint8_t *)ipc.data, ipc.data ? NULL : &memory,
-                              offset, size, &b, error));
+    if (!ipc.data) TRY(deposit_take(r->client, ticket, &memory, error));
+    TRY(buffer_reserve_import(&r->client->account, (const uint8_t *)ipc.data,
+                              ipc.data ? NULL : &memory, offset, size, &b, error));
     return make_ready(r, b, error);
 }
 
 dcd_code handle_free(request *r, dcd_error *error) {
-    client *c = r->client;
+    account *own = &r->client->account;
     uint64_t handle = 0;
     buffer *b;
     TRY(wire_get_uint(r->fields, "buffer", WIRE_REQUIRED, &handle, error));
-    TRY(buffer_find(c->engine, c, handle, &b, error));
-    if (b->owner != c)
+    TRY(buffer_find(own->heap, own, handle, &b, error));
+    if (b->owner != own)
         return fail(error, DCD_BAD_HANDLE,
                     "buffer %" PRIu64 " is published, not this client's; remove its names instead",
                     handle);
@@ -84,6 +75,6 @@ dcd_code handle_free(request *r, dcd_error *error) {
         return fail(error, DCD_IN_USE,
                     "imported buffer %" PRIu64 " is used by a prepared step; release that first",
                     handle);
-    buffer_disown(b);
+    buffer_disown(b, own);
     return DCD_OK;
 }

@@ -1,6 +1,4 @@
-/* publish, lookup, list and remove. */
-#include "daemon/memory/names.h"
-#include "daemon/session/requests.h"
+#include "daemon/handlers/name_requests.h"
 
 #include "proto/layout.h"
 
@@ -21,6 +19,16 @@ typedef struct publication {
     relocation *relocations;
 } publication;
 
+void publication_forget_client(client *c) {
+    name *n = c->holdings->staged_names;
+    HASH_CLEAR(hh, c->holdings->staged_names);
+    while (n) {
+        name *next = n->hh.next;
+        free(n);
+        n = next;
+    }
+}
+
 /* However the request ends, its names are no longer staged. */
 static void free_publication(request *r) {
     publication *p = r->state;
@@ -32,18 +40,19 @@ static void free_publication(request *r) {
         moved = next;
     }
     free(p);
-    names_drop_staged(r->client);
+    publication_forget_client(r->client);
 }
 
-static dcd_code stage_name(client *c, const msgpack_object_kv *entry, dcd_error *error) {
+static dcd_code stage_name(const services *s, client *c, const msgpack_object_kv *entry,
+                           dcd_error *error) {
     const wire_bytes text = wire_key(entry);
     name *n;
-    HASH_FIND(hh, c->staged_names, text.data, text.size, n);
+    HASH_FIND(hh, c->holdings->staged_names, text.data, text.size, n);
     if (n) return fail(error, DCD_BAD_ARGUMENT, "given twice");
-    if (HASH_COUNT(c->staged_names) >= c->engine->settings.max_names)
+    if (HASH_COUNT(c->holdings->staged_names) >= s->settings->max_names)
         return fail(error, DCD_LIMIT, "more names than --max-names");
     TRY(name_create(text, &entry->val, &n, error));
-    HASH_ADD_STR(c->staged_names, text, n);
+    HASH_ADD_STR(c->holdings->staged_names, text, n);
     return DCD_OK;
 }
 
@@ -53,14 +62,14 @@ static dcd_code stage(request *r, dcd_error *error) {
     uint64_t staged = 0;
     TRY(wire_get_map(r->fields, "tensors", WIRE_REQUIRED, &tensors, error));
     TRY(wire_get_uint(r->fields, "staged", WIRE_OPTIONAL, &staged, error));
-    if (staged == 0) names_drop_staged(c);
-    if (staged != HASH_COUNT(c->staged_names))
+    if (staged == 0) publication_forget_client(c);
+    if (staged != HASH_COUNT(c->holdings->staged_names))
         return fail(error, DCD_BAD_ARGUMENT,
                     "the daemon holds %u staged names, not %" PRIu64
                     "; an earlier piece failed or the engine restarted, so publish from the start",
-                    HASH_COUNT(c->staged_names), staged);
+                    HASH_COUNT(c->holdings->staged_names), staged);
     for (uint32_t i = 0; i < tensors->via.map.size; i++) {
-        const dcd_code code = stage_name(c, &tensors->via.map.ptr[i], error);
+        const dcd_code code = stage_name(r->services, c, &tensors->via.map.ptr[i], error);
         if (code == DCD_OK) continue;
         error_prefix(error, "%.*s", WIRE_QUOTE(wire_key(&tensors->via.map.ptr[i])));
         return code;
@@ -70,20 +79,20 @@ static dcd_code stage(request *r, dcd_error *error) {
 
 /* If `staged` is a layer's weights: the published part of that layer for one of the op's tensors,
  * unless it is staged too. Calls would take it for a part of the new layer. */
-static name *leftover_part(const client *c, const name *staged, int tensor) {
+static name *leftover_part(const services *s, client *c, const name *staged, int tensor) {
     const char *colon = strrchr(staged->text, ':');
     if (!colon || strcmp(colon, ":w") != 0) return NULL;
     const wire_bytes layer = {staged->text, (size_t)(colon - staged->text)};
-    name *part = layer_part(c->engine, layer, &op_table[OP_NVFP4_GEMV].tensors[tensor]), *successor;
+    name *part = layer_part(s->names, layer, &op_table[OP_NVFP4_GEMV].tensors[tensor]), *successor;
     if (!part) return NULL;
-    HASH_FIND_STR(c->staged_names, part->text, successor);
+    HASH_FIND_STR(c->holdings->staged_names, part->text, successor);
     return successor ? NULL : part;
 }
 
-static dcd_code check_leftovers(const client *c, const name *staged, bool replace, uint64_t *total,
-                                dcd_error *error) {
+static dcd_code check_leftovers(const services *s, client *c, const name *staged, bool replace,
+                                uint64_t *total, dcd_error *error) {
     for (int i = 0; i < op_table[OP_NVFP4_GEMV].tensor_count; i++) {
-        const name *part = leftover_part(c, staged, i);
+        const name *part = leftover_part(s, c, staged, i);
         if (!part) continue;
         if (!replace)
             return fail(error, DCD_EXISTS,
@@ -95,26 +104,25 @@ static dcd_code check_leftovers(const client *c, const name *staged, bool replac
     return DCD_OK;
 }
 
-static void remove_leftovers(const client *c, const name *staged) {
+static void remove_leftovers(const services *s, client *c, const name *staged) {
     for (int i = 0; i < op_table[OP_NVFP4_GEMV].tensor_count; i++) {
-        name *part = leftover_part(c, staged, i);
-        if (part) name_remove(c->engine, part);
+        name *part = leftover_part(s, c, staged, i);
+        if (part) name_remove(s->names, part, &c->account);
     }
 }
 
-static dcd_code check_vacancies(const client *c, bool replace, dcd_error *error) {
-    engine *e = c->engine;
-    uint64_t total = HASH_COUNT(e->names);
-    for (const name *n = c->staged_names; n; n = n->hh.next) {
-        const name *old = name_find(e, (wire_bytes){n->text, strlen(n->text)});
+static dcd_code check_vacancies(const services *s, client *c, bool replace, dcd_error *error) {
+    uint64_t total = HASH_COUNT(s->names->all);
+    for (const name *n = c->holdings->staged_names; n; n = n->hh.next) {
+        const name *old = name_find(s->names, (wire_bytes){n->text, strlen(n->text)});
         if (old && !replace) return fail(error, DCD_EXISTS, "'%s' is already published", n->text);
         if (old)
             TRY(name_check_owner(old, c->who.uid, error));
         else
             total++;
-        TRY(check_leftovers(c, n, replace, &total, error));
+        TRY(check_leftovers(s, c, n, replace, &total, error));
     }
-    if (total <= e->settings.max_names) return DCD_OK;
+    if (total <= s->settings->max_names) return DCD_OK;
     return fail(error, DCD_LIMIT, "%" PRIu64 " names would pass --max-names", total);
 }
 
@@ -128,8 +136,8 @@ static relocation *relocation_of(publication *p, buffer *source) {
 static dcd_code place(request *r, name *n, dcd_error *error) {
     publication *p = r->state;
     buffer *b;
-    TRY(buffer_find(r->client->engine, r->client, n->tensor.buffer, &b, error));
-    if (b->owner != r->client)
+    TRY(buffer_find(r->services->heap, &r->client->account, n->tensor.buffer, &b, error));
+    if (b->owner != &r->client->account)
         return fail(error, DCD_BAD_HANDLE, "buffer %" PRIu64 " is not this client's own", b->id);
     TRY(buffer_check_range(b, n->tensor.offset, (uint64_t)dcd_layout_span(&n->tensor.layout),
                            error));
@@ -140,7 +148,7 @@ static dcd_code place(request *r, name *n, dcd_error *error) {
     relocation *moved = relocation_of(p, b);
     if (!moved) {
         buffer *copy;
-        TRY(buffer_reserve(r->client, p->target, b->size, &copy, error));
+        TRY(buffer_reserve(&r->client->account, p->target, b->size, &copy, error));
         TRY(pins_adopt(&r->pins, copy, error));
         moved = calloc(1, sizeof *moved);
         if (!moved) return fail(error, DCD_OUT_OF_MEMORY, "no host memory to publish");
@@ -162,21 +170,21 @@ static dcd_code make_copies(request *r, dcd_error *error) {
 static dcd_code commit(request *r, dcd_error *error) {
     const publication *p = r->state;
     client *c = r->client;
-    engine *e = c->engine;
+    const services *s = r->services;
     TRY(request_outcome(r, error));
     if (c->closing)
         return fail(error, DCD_EXPIRED, "the client was closed before it had published");
-    TRY(check_vacancies(c, p->replace, error)); /* others may have published during the copy */
-    journal_send(&e->journal, FRAME_BEGIN, 0);
-    for (const name *n = c->staged_names; n; n = n->hh.next) remove_leftovers(c, n);
-    name *n = c->staged_names;
-    HASH_CLEAR(hh, c->staged_names);
+    TRY(check_vacancies(s, c, p->replace, error)); /* others may have published during the copy */
+    journal_send(s->journal, FRAME_BEGIN, 0);
+    for (const name *n = c->holdings->staged_names; n; n = n->hh.next) remove_leftovers(s, c, n);
+    name *n = c->holdings->staged_names;
+    HASH_CLEAR(hh, c->holdings->staged_names);
     while (n) {
         name *next = n->hh.next;
-        name_publish(e, n, n->buffer, c->who.uid);
+        name_publish(s->names, n, n->buffer, c->who.uid, &c->account);
         n = next;
     }
-    journal_send(&e->journal, FRAME_COMMIT, 0);
+    journal_send(s->journal, FRAME_COMMIT, 0);
     return DCD_OK;
 }
 
@@ -196,8 +204,8 @@ dcd_code handle_publish(request *r, dcd_error *error) {
     }
 
     p->target = mappable ? POOL_MAPPABLE_WEIGHTS : POOL_WEIGHTS;
-    TRY(check_vacancies(r->client, p->replace, error));
-    for (name *n = r->client->staged_names; n; n = n->hh.next) {
+    TRY(check_vacancies(r->services, r->client, p->replace, error));
+    for (name *n = r->client->holdings->staged_names; n; n = n->hh.next) {
         const dcd_code code = place(r, n, error);
         if (code == DCD_OK) continue;
         error_prefix(error, "%s", n->text);
@@ -212,7 +220,7 @@ dcd_code handle_lookup(request *r, dcd_error *error) {
     wire_bytes text = {"", 0};
     name *n;
     TRY(wire_get_text(r->fields, "name", WIRE_REQUIRED, &text, error));
-    TRY(name_get(r->client->engine, text, &n, error));
+    TRY(name_get(r->services->names, text, &n, error));
     wire_put_tensor(&r->reply, "tensor", &n->tensor);
     return DCD_OK;
 }
@@ -235,7 +243,7 @@ dcd_code handle_list(request *r, dcd_error *error) {
      * half is dropped, and so is everything after that from then on. */
     const name *found[2 * (NAMES_PER_PAGE + 1)], *last = NULL;
     size_t count = 0;
-    for (const name *n = r->client->engine->names; n; n = n->hh.next) {
+    for (const name *n = r->services->names->all; n; n = n->hh.next) {
         if (strncmp(n->text, prefix.data, prefix.size) != 0 || !comes_after(n, after)) continue;
         if (last && compare_names(&n, &last) > 0) continue;
         found[count++] = n;
@@ -266,21 +274,21 @@ static wire_bytes text_of(const wire_value *value) {
 }
 
 dcd_code handle_remove(request *r, dcd_error *error) {
-    engine *e = r->client->engine;
+    const services *s = r->services;
     msgpack_object_array names = {0};
     name *n;
     TRY(wire_get_list(r->fields, "names", WIRE_REQUIRED, &names, error));
     for (uint32_t i = 0; i < names.size; i++) {
         if (names.ptr[i].type != MSGPACK_OBJECT_STR)
             return fail(error, DCD_BAD_MESSAGE, "field 'names' needs a list of strings");
-        TRY(name_get(e, text_of(&names.ptr[i]), &n, error));
+        TRY(name_get(s->names, text_of(&names.ptr[i]), &n, error));
         TRY(name_check_owner(n, r->client->who.uid, error));
     }
-    journal_send(&e->journal, FRAME_BEGIN, 0);
+    journal_send(s->journal, FRAME_BEGIN, 0);
     for (uint32_t i = 0; i < names.size; i++) {
-        n = name_find(e, text_of(&names.ptr[i]));
-        if (n) name_remove(e, n);
+        n = name_find(s->names, text_of(&names.ptr[i]));
+        if (n) name_remove(s->names, n, &r->client->account);
     }
-    journal_send(&e->journal, FRAME_COMMIT, 0);
+    journal_send(s->journal, FRAME_COMMIT, 0);
     return DCD_OK;
 }

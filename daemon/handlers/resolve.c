@@ -1,6 +1,5 @@
 #include "daemon/handlers/resolve.h"
 
-#include "daemon/memory/names.h"
 #include "proto/layout.h"
 
 #include <stdlib.h>
@@ -9,14 +8,14 @@
 #define HUGE_INLINE_BYTES (UINT64_C(1) << 40)
 
 /* If `w` names a layer, takes it and the inputs that the call leaves out from there. */
-static void expand_layer(engine *e, wire_call *call) {
+static void expand_layer(name_table *names, wire_call *call) {
     if (call->op != OP_NVFP4_GEMV && call->op != OP_GEMV) return;
     const wire_tensor w = call->tensors[GEMV_W];
     const op_info *info = &op_table[call->op];
-    if (w.place != WIRE_NAME || !layer_part(e, w.name, &info->tensors[GEMV_W])) return;
+    if (w.place != WIRE_NAME || !layer_part(names, w.name, &info->tensors[GEMV_W])) return;
     for (int i = 0; i < info->tensor_count; i++) {
         if (i != GEMV_W && call->tensors[i].place != WIRE_ABSENT) continue;
-        const name *member = layer_part(e, w.name, &info->tensors[i]);
+        const name *member = layer_part(names, w.name, &info->tensors[i]);
         if (member) call->tensors[i] = member->tensor;
     }
 }
@@ -28,7 +27,7 @@ static dcd_code locate(resolution *res, resolved_call *rc, int index, dcd_error 
         tensor->place = WIRE_INLINE;
     if (tensor->place == WIRE_NAME) {
         name *n;
-        TRY(name_get(res->engine, tensor->name, &n, error));
+        TRY(name_get(res->services->names, tensor->name, &n, error));
         *tensor = n->tensor;
     }
     rc->call.tensors[index].layout = tensor->layout;
@@ -37,7 +36,7 @@ static dcd_code locate(resolution *res, resolved_call *rc, int index, dcd_error 
     if (tensor->place != WIRE_BUFFER) return DCD_OK;
 
     buffer *b;
-    TRY(buffer_find(res->engine, res->client, tensor->buffer, &b, error));
+    TRY(buffer_find(res->services->heap, res->account, tensor->buffer, &b, error));
     TRY(buffer_check_range(b, tensor->offset, (uint64_t)dcd_layout_span(&tensor->layout), error));
     rc->call.tensors[index].data = buffer_address(b) + tensor->offset;
     if (b->sealed) rc->sealed |= 1U << index;
@@ -69,7 +68,7 @@ static dcd_code locate_all(resolution *res, resolved_call *rc, dcd_error *error)
     const op_info *info = &op_table[rc->wire.op];
     rc->call.op = rc->wire.op;
     memcpy(rc->call.options, rc->wire.options, sizeof rc->call.options);
-    expand_layer(res->engine, &rc->wire);
+    expand_layer(res->services->names, &rc->wire);
     for (int i = 0; i < info->tensor_count; i++) {
         const dcd_code code = locate(res, rc, i, error);
         if (code == DCD_OK) continue;
@@ -80,7 +79,7 @@ static dcd_code locate_all(resolution *res, resolved_call *rc, dcd_error *error)
 }
 
 static dcd_code counted(const resolution *res, const resolved_call *rc, dcd_code code) {
-    if (code != DCD_OK) count_up(&res->engine->device_stats.ops[rc->wire.op].errors[code], 1);
+    if (code != DCD_OK) count_up(&res->services->device_stats->ops[rc->wire.op].errors[code], 1);
     return code;
 }
 
@@ -129,7 +128,7 @@ dcd_code resolve_check(resolution *res, char *inline_base, program *out, dcd_err
         out->work += checked->work;
     }
     res->failed_call = -1;
-    const double most = (double)res->engine->settings.max_work;
+    const double most = (double)res->services->settings->max_work;
     if (out->work > most)
         return fail(error, DCD_LIMIT, "this could work through %.3g bytes, and --max-work is %.3g",
                     out->work, most);

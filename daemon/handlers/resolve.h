@@ -5,7 +5,7 @@
 #ifndef DECODED_DAEMON_HANDLERS_RESOLVE_H
 #define DECODED_DAEMON_HANDLERS_RESOLVE_H
 
-#include "daemon/memory/buffers.h"
+#include "daemon/handlers/services.h"
 #include "proto/wire/wire_call.h"
 
 typedef struct resolved_call {
@@ -16,8 +16,8 @@ typedef struct resolved_call {
 } resolved_call;
 
 typedef struct resolution {
-    engine *engine;
-    const client *client; /* NULL: a restored step, which may use any buffer */
+    const services *services;
+    const account *account; /* NULL: a restored step, which may use any buffer */
     pin_list *pins;
 
     resolved_call *calls;

@@ -17,14 +17,14 @@ typedef struct prepared {
     UT_hash_handle hh;
 } prepared;
 
-static void discard(prepared *p) {
+static void discard(prepared *p, account *releaser) {
     resolve_release(&p->resolved);
-    pins_release(&p->pins);
+    pins_release(&p->pins, releaser);
     free(p->step.program.calls);
     free(p);
 }
 
-static void discard_state(request *r) { discard(r->state); }
+static void discard_state(request *r) { discard(r->state, NULL); }
 
 static dcd_code compile(prepared *p, const wire_value *map, dcd_error *error) {
     msgpack_object_array calls = {0};
@@ -48,19 +48,20 @@ static dcd_code compile(prepared *p, const wire_value *map, dcd_error *error) {
 
 static void keep(client *c, prepared *p) {
     resolve_release(&p->resolved);
-    HASH_ADD(hh, c->steps, step.number, sizeof p->step.number, p);
-    c->prepared_calls += (uint64_t)p->step.program.count;
+    HASH_ADD(hh, c->holdings->steps, step.number, sizeof p->step.number, p);
+    c->holdings->prepared_calls += (uint64_t)p->step.program.count;
 }
 
-static void drop(client *c, prepared *p) {
-    journal_send(&c->engine->journal, FRAME_DELETE, p->id);
-    HASH_DEL(c->steps, p); /* NOLINT(clang-analyzer-unix.Malloc): it loses track in uthash */
-    c->prepared_calls -= (uint64_t)p->step.program.count;
-    discard(p);
+static void drop(const services *s, client *c, prepared *p) {
+    journal_send(s->journal, FRAME_DELETE, p->id);
+    HASH_DEL(c->holdings->steps,
+             p); /* NOLINT(clang-analyzer-unix.Malloc): it loses track in uthash */
+    c->holdings->prepared_calls -= (uint64_t)p->step.program.count;
+    discard(p, &c->account);
 }
 
 /* By handle and not by name, so that a later engine binds the same memory. */
-static void record_step(const client *c, const prepared *p) {
+static void record_step(const services *s, const client *c, const prepared *p) {
     wire_writer record;
     record_begin(&record, "step");
     wire_put_uint(&record, "client", c->id);
@@ -71,7 +72,7 @@ static void record_step(const client *c, const prepared *p) {
         wire_put_call(&record, &p->resolved.calls[call].wire);
         wire_close(&record);
     }
-    journal_put(&c->engine->journal, p->id, &record, -1, -1);
+    journal_put(s->journal, p->id, &record, -1, -1);
 }
 
 static dcd_code on_built(request *r, dcd_error *error) {
@@ -79,7 +80,7 @@ static dcd_code on_built(request *r, dcd_error *error) {
     const dcd_code code = request_outcome(r, error);
     if (code != DCD_OK) blame_call(r->job.failed_call, &r->reply, error);
     TRY(code);
-    record_step(r->client, p);
+    record_step(r->services, r->client, p);
     keep(r->client, p);
     r->state = NULL;
     wire_put_uint(&r->reply, "step", p->step.number);
@@ -88,9 +89,9 @@ static dcd_code on_built(request *r, dcd_error *error) {
 
 dcd_code handle_prepare(request *r, dcd_error *error) {
     client *c = r->client;
-    engine *e = c->engine;
-    uint64_t *next_number = &e->journal.ledger->clients[c->slot].next_step;
-    if (steps_count(c) >= e->settings.max_steps)
+    const services *s = r->services;
+    uint64_t *next_number = &s->journal->ledger->clients[c->slot].next_step;
+    if (steps_count(c) >= s->settings->max_steps)
         return fail(error, DCD_LIMIT, "the client has %" PRIu64 " steps, which is --max-steps",
                     steps_count(c));
     if (*next_number > UINT32_MAX)
@@ -98,15 +99,15 @@ dcd_code handle_prepare(request *r, dcd_error *error) {
     prepared *p = r->state = calloc(1, sizeof *p);
     if (!p) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a step");
     r->free_state = discard_state;
-    p->resolved = (resolution){.engine = e, .client = c};
+    p->resolved = (resolution){.services = s, .account = &c->account};
     const dcd_code code = compile(p, r->fields, error);
     if (code != DCD_OK) blame_call(p->resolved.failed_call, &r->reply, error);
     TRY(code);
-    if (c->prepared_calls + (uint64_t)p->resolved.count > MAX_PREPARED_CALLS)
+    if (c->holdings->prepared_calls + (uint64_t)p->resolved.count > MAX_PREPARED_CALLS)
         return fail(error, DCD_LIMIT, "a client's steps may have %d calls in all",
                     MAX_PREPARED_CALLS);
 
-    p->id = journal_new_id(&e->journal);
+    p->id = journal_new_id(s->journal);
     p->step.number = (uint32_t)(*next_number)++;
     r->job.step = &p->step;
     request_submit(r, JOB_ADD_STEP, on_built);
@@ -118,7 +119,7 @@ dcd_code request_step(const request *r, step **found, dcd_error *error) {
     TRY(wire_get_uint(r->fields, "step", WIRE_REQUIRED, &given, error));
     const uint32_t number = given > UINT32_MAX ? 0 : (uint32_t)given;
     prepared *p;
-    HASH_FIND(hh, r->client->steps, &number, sizeof number, p);
+    HASH_FIND(hh, r->client->holdings->steps, &number, sizeof number, p);
     if (!p) return fail(error, DCD_BAD_HANDLE, "this client has no step %" PRIu64, given);
     *found = &p->step;
     return DCD_OK;
@@ -126,7 +127,7 @@ dcd_code request_step(const request *r, step **found, dcd_error *error) {
 
 static dcd_code on_removed(request *r, dcd_error *error) {
     (void)error;
-    drop(r->client, (prepared *)r->job.step);
+    drop(r->services, r->client, (prepared *)r->job.step);
     return DCD_OK;
 }
 
@@ -136,29 +137,30 @@ dcd_code handle_release(request *r, dcd_error *error) {
     return DCD_OK;
 }
 
-uint64_t steps_count(const client *c) { return HASH_COUNT(c->steps); }
+uint64_t steps_count(const client *c) { return HASH_COUNT(c->holdings->steps); }
 
-void steps_forget_client(client *c) {
+void steps_forget_client(const services *s, client *c) {
     prepared *p, *next;
-    HASH_ITER (hh, c->steps, p, next) drop(c, p);
+    HASH_ITER (hh, c->holdings->steps, p, next) drop(s, c, p);
 }
 
-dcd_code step_restore(engine *e, uint64_t id, const wire_value *record, dcd_error *error) {
+dcd_code step_restore(void *context, frame *stored, const wire_value *record, dcd_error *error) {
+    const services *s = context;
     client *c;
     uint64_t number = 0;
-    TRY(client_of_record(e, record, &c, error));
+    TRY(client_of_record(s->clients, record, &c, error));
     TRY(wire_get_uint(record, "number", WIRE_REQUIRED, &number, error));
     prepared *p = calloc(1, sizeof *p);
     if (!p) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a step");
-    p->id = id;
+    p->id = stored->key;
     p->step.number = (uint32_t)number;
-    p->resolved.engine = e;
+    p->resolved.services = s;
     if (compile(p, record, error) != DCD_OK) {
-        discard(p);
+        discard(p, NULL);
         return DCD_BAD_HANDLE; /* its client is told when it runs the step */
     }
     keep(c, p);
     p->restore_job = (job){.kind = JOB_RESTORE_STEP, .lane = c->lane, .step = &p->step};
-    scheduler_submit(e->scheduler, &p->restore_job);
+    scheduler_submit(s->scheduler, &p->restore_job);
     return DCD_OK;
 }

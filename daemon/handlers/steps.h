@@ -2,7 +2,9 @@
 #ifndef DECODED_DAEMON_HANDLERS_STEPS_H
 #define DECODED_DAEMON_HANDLERS_STEPS_H
 
-#include "daemon/session/requests.h"
+#include "daemon/handlers/services.h"
+
+request_handler handle_prepare, handle_release;
 
 /* The step that the request's `step` field names. It stays while the request runs, since releasing
  * it is a barrier. */
@@ -10,8 +12,8 @@ dcd_code request_step(const request *r, step **found, dcd_error *error);
 uint64_t steps_count(const client *c);
 
 /* Once the client's lane is closed. */
-void steps_forget_client(client *c);
+void steps_forget_client(const services *s, client *c);
 
-dcd_code step_restore(engine *e, uint64_t id, const wire_value *record, dcd_error *error);
+record_reader step_restore; /* of the services */
 
 #endif

@@ -1,9 +1,9 @@
-/* write, read and run: bytes between messages and buffers, around a step if there is one. They
- * pass through the pinned staging memory, on the client's lane, so they keep their place in order.
- */
+/* The bytes pass through the pinned staging memory, on the client's lane, so they keep their place
+ * in order. */
+#include "daemon/handlers/transfer_requests.h"
+
 #include "daemon/handlers/resolve.h"
 #include "daemon/handlers/steps.h"
-#include "daemon/memory/staging.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -27,7 +27,7 @@ static dcd_code read_span(request *r, const wire_value *map, bool is_write, copy
     if (is_write) TRY(wire_get_bytes(map, "data", WIRE_REQUIRED, &data, error));
     span->bytes = data.size;
     if (!is_write) TRY(wire_get_uint(map, "size", WIRE_REQUIRED, &span->bytes, error));
-    TRY(buffer_find(r->client->engine, r->client, handle, &b, error));
+    TRY(buffer_find(r->services->heap, &r->client->account, handle, &b, error));
     TRY(buffer_check_range(b, offset, span->bytes, error));
     if (is_write && b->sealed)
         return fail(error, DCD_DENIED, "buffer %" PRIu64 " is published, and so cannot be written",
@@ -46,7 +46,7 @@ static dcd_code on_transfers_done(request *r, dcd_error *error) {
         request_put_times(r);
         wire_open_list(&r->reply, "data");
     }
-    const staged room = staging_at(r, 0);
+    const staging_place room = staging_at(&r->room, 0);
     for (const copy_span *span = t->spans + t->writes; span < t->spans + t->writes + t->reads;
          span++)
         wire_put_bytes(&r->reply, t->is_run ? NULL : "data",
@@ -78,12 +78,12 @@ static dcd_code start_transfers(request *r, msgpack_object_array writes, msgpack
         bytes += t->spans[i].bytes;
         padded += round_up(t->spans[i].bytes, EXTENT_ALIGNMENT);
     }
-    TRY(staging_take(r, bytes, padded, error));
+    TRY(staging_take(&r->room, bytes, padded, error));
 
     uint64_t offset = 0;
     for (uint32_t i = 0; i < count; i++) {
         copy_span *span = &t->spans[i];
-        const staged room = staging_at(r, offset);
+        const staging_place room = staging_at(&r->room, offset);
         if (i < writes.size) {
             memcpy(room.host, span->src, span->bytes);
             span->src = room.pinned;

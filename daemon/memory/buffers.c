@@ -1,8 +1,5 @@
 #include "daemon/memory/buffers.h"
 
-#include "daemon/memory/slabs.h"
-#include "daemon/session/clients.h"
-
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -14,29 +11,29 @@ static dcd_code buffer_create(slab *s, uint64_t id, uint64_t offset, uint64_t si
     if (!b) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a buffer's record");
     *b = (buffer){.id = id, .slab = s, .offset = offset, .size = size, .pins = 1};
     s->buffers++;
-    HASH_ADD(hh, s->engine->buffers, id, sizeof b->id, b);
+    HASH_ADD(hh, s->heap->buffers, id, sizeof b->id, b);
     *created = b;
     return DCD_OK;
 }
 
-static void release_if_unused(buffer *b) {
+static void release_if_unused(buffer *b, account *releaser) {
     if (b->owner || b->names || b->pins) return;
     slab *s = b->slab;
-    engine *e = s->engine;
-    if (b->recorded) journal_send(&e->journal, FRAME_DELETE, b->id);
-    if (b->sealed) e->published_bytes -= b->size;
+    heap *h = s->heap;
+    if (b->recorded) journal_send(h->journal, FRAME_DELETE, b->id);
+    if (b->sealed) h->published_bytes -= b->size;
     if (s->pool != POOL_IMPORT && !s->has_readers) extents_give_back(&s->space, b->offset, b->size);
-    HASH_DEL(e->buffers, b);
+    HASH_DEL(h->buffers, b);
     free(b);
     if (--s->buffers == 0)
-        slab_release(s);
+        slab_release(s, releaser);
     else
         slab_prefer(s);
 }
 
-static dcd_code check_count(const client *c, dcd_error *error) {
-    const uint64_t most = c->engine->settings.max_buffers;
-    if (c->buffer_count < most || client_is_loader(c)) return DCD_OK;
+static dcd_code check_count(const account *a, dcd_error *error) {
+    const uint64_t most = a->heap->settings->max_buffers;
+    if (a->buffer_count < most || a->unlimited) return DCD_OK;
     return fail(error, DCD_LIMIT, "the client has %" PRIu64 " buffers, which is --max-buffers",
                 most);
 }
@@ -44,32 +41,32 @@ static dcd_code check_count(const client *c, dcd_error *error) {
 static dcd_code finish_reserving(slab *s, uint64_t offset, uint64_t size, buffer **reserved,
                                  dcd_error *error) {
     const dcd_code code =
-        buffer_create(s, journal_new_id(&s->engine->journal), offset, size, reserved, error);
-    if (code != DCD_OK && s->buffers == 0) slab_release(s);
+        buffer_create(s, journal_new_id(s->heap->journal), offset, size, reserved, error);
+    if (code != DCD_OK && s->buffers == 0) slab_release(s, NULL);
     return code;
 }
 
-dcd_code buffer_reserve(client *c, pool from, uint64_t size, buffer **reserved, dcd_error *error) {
-    TRY(check_count(c, error));
+dcd_code buffer_reserve(account *a, pool from, uint64_t size, buffer **reserved, dcd_error *error) {
+    TRY(check_count(a, error));
     if (size > MAX_BUFFER_BYTES)
         return fail(error, DCD_LIMIT, "%" PRIu64 " bytes are more than --max-memory", size);
     slab *s;
     uint64_t offset;
-    TRY(slab_find_room(c, from, size, &s, &offset, error));
+    TRY(slab_find_room(a, from, size, &s, &offset, error));
     TRY(finish_reserving(s, offset, size, reserved, error));
     (*reserved)->dirty = offset < s->zero_from;
     if (offset + size > s->zero_from) s->zero_from = offset + size;
     return DCD_OK;
 }
 
-dcd_code buffer_reserve_import(client *c, const uint8_t *ipc_handle, const slab_mapping *descriptor,
-                               uint64_t offset, uint64_t size, buffer **reserved,
-                               dcd_error *error) {
+dcd_code buffer_reserve_import(account *a, const uint8_t *ipc_handle,
+                               const slab_mapping *descriptor, uint64_t offset, uint64_t size,
+                               buffer **reserved, dcd_error *error) {
     slab *s;
-    TRY(slab_for_import(c, ipc_handle, descriptor, &s, error));
+    TRY(slab_for_import(a, ipc_handle, descriptor, &s, error));
     TRY(finish_reserving(s, offset, size, reserved, error));
-    const dcd_code code = check_count(c, error);
-    if (code != DCD_OK) buffer_unpin(*reserved);
+    const dcd_code code = check_count(a, error);
+    if (code != DCD_OK) buffer_unpin(*reserved, NULL);
     return code;
 }
 
@@ -89,7 +86,7 @@ dcd_code buffer_realize(buffer *b, const buffer *source, dcd_error *error) {
     if (!s->mapped) TRY(slab_map(s, error));
     if (s->pool == POOL_IMPORT) return fit_import(b, error);
     if (source || b->dirty)
-        TRY(fill_and_wait(s->engine->api, buffer_address(b), source ? buffer_address(source) : NULL,
+        TRY(fill_and_wait(s->heap->api, buffer_address(b), source ? buffer_address(source) : NULL,
                           b->size, error));
     b->dirty = false;
     return DCD_OK;
@@ -103,27 +100,27 @@ static void record_buffer(buffer *b) {
     wire_put_uint(&record, "size", b->size);
     if (b->owner) wire_put_uint(&record, "owner", b->owner->id);
     if (b->sealed) wire_put_uint(&record, "publisher", b->publisher);
-    journal_put(&b->slab->engine->journal, b->id, &record, -1, -1);
+    journal_put(b->slab->heap->journal, b->id, &record, -1, -1);
     b->recorded = true;
 }
 
-static void set_owner(buffer *b, client *owner) {
+static void set_owner(buffer *b, account *owner) {
     b->owner = owner;
     if (!owner) return;
     DL_APPEND(owner->buffers, b);
     owner->buffer_count++;
 }
 
-void buffer_commit(buffer *b, client *owner) {
+void buffer_commit(buffer *b, account *owner) {
     slab_record(b->slab);
     set_owner(b, owner);
     record_buffer(b);
 }
 
-dcd_code buffer_find(engine *e, const client *c, uint64_t handle, buffer **found,
+dcd_code buffer_find(const heap *h, const account *a, uint64_t handle, buffer **found,
                      dcd_error *error) {
-    HASH_FIND(hh, e->buffers, &handle, sizeof handle, *found);
-    if (*found && (!c || (*found)->owner == c || (*found)->names > 0)) return DCD_OK;
+    HASH_FIND(hh, h->buffers, &handle, sizeof handle, *found);
+    if (*found && (!a || (*found)->owner == a || (*found)->names > 0)) return DCD_OK;
     return fail(error, DCD_BAD_HANDLE, "this client has no buffer %" PRIu64, handle);
 }
 
@@ -138,7 +135,7 @@ dcd_code buffer_check_range(const buffer *b, uint64_t offset, uint64_t size, dcd
 static void set_sealed(buffer *b, uid_t publisher) {
     b->sealed = true;
     b->publisher = publisher;
-    b->slab->engine->published_bytes += b->size;
+    b->slab->heap->published_bytes += b->size;
 }
 
 void buffer_seal(buffer *b, uid_t publisher) {
@@ -148,23 +145,23 @@ void buffer_seal(buffer *b, uid_t publisher) {
     record_buffer(b);
 }
 
-void buffer_disown(buffer *b) {
+void buffer_disown(buffer *b, account *releaser) {
     DL_DELETE(b->owner->buffers, b);
     b->owner->buffer_count--;
     const bool closing = b->owner->closing; /* then its record is gone, which says as much */
     b->owner = NULL;
     if ((b->names || b->pins) && !closing) record_buffer(b);
-    release_if_unused(b);
+    release_if_unused(b, releaser);
 }
 
-void buffer_unpin(buffer *b) {
+void buffer_unpin(buffer *b, account *releaser) {
     b->pins--;
-    release_if_unused(b);
+    release_if_unused(b, releaser);
 }
 
-void buffer_unname(buffer *b) {
+void buffer_unname(buffer *b, account *releaser) {
     b->names--;
-    release_if_unused(b);
+    release_if_unused(b, releaser);
 }
 
 dcd_code pins_add(pin_list *pins, buffer *b, dcd_error *error) {
@@ -182,43 +179,44 @@ dcd_code pins_add(pin_list *pins, buffer *b, dcd_error *error) {
 
 dcd_code pins_adopt(pin_list *pins, buffer *reserved, dcd_error *error) {
     const dcd_code code = pins_add(pins, reserved, error);
-    buffer_unpin(reserved);
+    buffer_unpin(reserved, NULL);
     return code;
 }
 
-void pins_release(pin_list *pins) {
-    for (size_t i = 0; i < pins->count; i++) buffer_unpin(pins->buffers[i]);
+void pins_release(pin_list *pins, account *releaser) {
+    for (size_t i = 0; i < pins->count; i++) buffer_unpin(pins->buffers[i], releaser);
     free(pins->buffers);
     *pins = (pin_list){0};
 }
 
-void buffers_disown_all(client *c) {
+void buffers_disown_all(account *a) {
     buffer *b, *next;
-    DL_FOREACH_SAFE (c->buffers, b, next) buffer_disown(b);
+    DL_FOREACH_SAFE (a->buffers, b, next) buffer_disown(b, NULL);
 }
 
-dcd_code buffer_restore(engine *e, uint64_t id, const wire_value *record, dcd_error *error) {
+dcd_code buffer_restore(void *context, frame *stored, const wire_value *record, dcd_error *error) {
+    heap *h = context;
     uint64_t slab_id = 0, offset = 0, size = 0, owner = 0, publisher = UINT64_MAX;
     TRY(wire_get_uint(record, "slab", WIRE_REQUIRED, &slab_id, error));
     TRY(wire_get_uint(record, "offset", WIRE_REQUIRED, &offset, error));
     TRY(wire_get_uint(record, "size", WIRE_REQUIRED, &size, error));
     TRY(wire_get_uint(record, "owner", WIRE_OPTIONAL, &owner, error));
     TRY(wire_get_uint(record, "publisher", WIRE_OPTIONAL, &publisher, error));
-    slab *s = slab_with_id(e, slab_id);
+    slab *s = slab_with_id(h, slab_id);
     if (!s || offset + size > s->mapping.size)
         return fail(error, DCD_BAD_HANDLE, "its memory is gone");
     if (s->pool != POOL_IMPORT && !extents_take_at(&s->space, offset, size))
         return fail(error, DCD_IO, "it overlaps another buffer");
     buffer *b;
-    TRY(buffer_create(s, id, offset, size, &b, error));
+    TRY(buffer_create(s, stored->key, offset, size, &b, error));
     b->recorded = true;
-    set_owner(b, client_with_id(e, owner));
+    set_owner(b, account_with_id(h, owner));
     if (publisher != UINT64_MAX) set_sealed(b, (uid_t)publisher);
     return DCD_OK;
 }
 
-void buffers_end_restore(engine *e) {
+void buffers_end_restore(heap *h) {
     buffer *b, *next;
-    HASH_ITER (hh, e->buffers, b, next) buffer_unpin(b);
-    slabs_end_restore(e);
+    HASH_ITER (hh, h->buffers, b, next) buffer_unpin(b, NULL);
+    slabs_end_restore(h);
 }

@@ -9,7 +9,7 @@ typedef struct buffer {
     uint64_t id; /* its handle */
     slab *slab;
     uint64_t offset, size;
-    client *owner; /* NULL once freed */
+    account *owner; /* NULL once freed */
     uint64_t names, pins;
     uid_t publisher;
     bool sealed, recorded;
@@ -23,25 +23,27 @@ static inline char *buffer_address(const buffer *b) { return b->slab->mapping.de
 /* A new buffer takes three steps, because the driver is slow and the loop must not wait for it:
  * reserve (or reserve_import) on the loop, realize on a worker unless it is ready, and commit on
  * the loop. It comes pinned, so unpinning it at any point abandons it. */
-dcd_code buffer_reserve(client *c, pool from, uint64_t size, buffer **reserved, dcd_error *error);
+dcd_code buffer_reserve(account *a, pool from, uint64_t size, buffer **reserved, dcd_error *error);
 /* Exactly one of `ipc_handle` and `descriptor` is given; the descriptor is taken in any case. A
  * `size` of 0 means the rest of the allocation. */
-dcd_code buffer_reserve_import(client *c, const uint8_t *ipc_handle, const slab_mapping *descriptor,
-                               uint64_t offset, uint64_t size, buffer **reserved, dcd_error *error);
+dcd_code buffer_reserve_import(account *a, const uint8_t *ipc_handle,
+                               const slab_mapping *descriptor, uint64_t offset, uint64_t size,
+                               buffer **reserved, dcd_error *error);
 static inline bool buffer_is_ready(const buffer *b) { return b->slab->mapped && !b->dirty; }
 /* Blocks. Zeroes the buffer, or fills it from `source` if that is not NULL. */
 dcd_code buffer_realize(buffer *b, const buffer *source, dcd_error *error);
-void buffer_commit(buffer *b, client *owner);
+void buffer_commit(buffer *b, account *owner);
 
-/* One of the client's own, or a published one. With no client, any buffer. */
-dcd_code buffer_find(engine *e, const client *c, uint64_t handle, buffer **found, dcd_error *error);
+/* One of the account's own, or a published one. With no account, any buffer. */
+dcd_code buffer_find(const heap *h, const account *a, uint64_t handle, buffer **found,
+                     dcd_error *error);
 dcd_code buffer_check_range(const buffer *b, uint64_t offset, uint64_t size, dcd_error *error);
 
 void buffer_seal(buffer *b, uid_t publisher);
-/* Each of these may release the buffer. */
-void buffer_disown(buffer *b);
-void buffer_unpin(buffer *b);
-void buffer_unname(buffer *b);
+/* Each of these may release the buffer, and its slab with it: see slab_release for `releaser`. */
+void buffer_disown(buffer *b, account *releaser);
+void buffer_unpin(buffer *b, account *releaser);
+void buffer_unname(buffer *b, account *releaser);
 
 /* The pins of one request or step. */
 typedef struct pin_list {
@@ -52,12 +54,12 @@ typedef struct pin_list {
 dcd_code pins_add(pin_list *pins, buffer *b, dcd_error *error);
 /* Takes over the pin that a reserved buffer comes with, even on failure. */
 dcd_code pins_adopt(pin_list *pins, buffer *reserved, dcd_error *error);
-void pins_release(pin_list *pins);
+void pins_release(pin_list *pins, account *releaser);
 
-void buffers_disown_all(client *c);
+void buffers_disown_all(account *a);
 
-/* From the keeper's records, pinned until `buffers_end_restore` releases what nothing holds. */
-dcd_code buffer_restore(engine *e, uint64_t id, const wire_value *record, dcd_error *error);
-void buffers_end_restore(engine *e);
+/* Of a heap. Pinned until `buffers_end_restore` releases what nothing holds. */
+record_reader buffer_restore;
+void buffers_end_restore(heap *h);
 
 #endif

@@ -1,6 +1,6 @@
 #include "daemon/memory/names.h"
 
-#include "daemon/session/clients.h"
+#include "daemon/host.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,23 +31,23 @@ dcd_code name_create(wire_bytes text, const wire_value *tensor, name **created, 
     return DCD_OK;
 }
 
-name *name_find(engine *e, wire_bytes text) {
+name *name_find(name_table *t, wire_bytes text) {
     name *n;
-    HASH_FIND(hh, e->names, text.data, text.size, n);
+    HASH_FIND(hh, t->all, text.data, text.size, n);
     return n;
 }
 
-dcd_code name_get(engine *e, wire_bytes text, name **found, dcd_error *error) {
-    *found = name_find(e, text);
+dcd_code name_get(name_table *t, wire_bytes text, name **found, dcd_error *error) {
+    *found = name_find(t, text);
     if (*found) return DCD_OK;
     return fail(error, DCD_NOT_FOUND, "nothing is published as '%.*s'", WIRE_QUOTE(text));
 }
 
-name *layer_part(engine *e, wire_bytes layer, const dcd_tensor_info *argument) {
+name *layer_part(name_table *t, wire_bytes layer, const dcd_tensor_info *argument) {
     if (argument->role != DCD_INPUT) return NULL;
     char text[2 * WIRE_MAX_NAME];
     const int length = snprintf(text, sizeof text, "%.*s:%s", WIRE_QUOTE(layer), argument->name);
-    return name_find(e, (wire_bytes){text, (size_t)length});
+    return name_find(t, (wire_bytes){text, (size_t)length});
 }
 
 dcd_code name_check_owner(const name *n, uid_t uid, dcd_error *error) {
@@ -57,51 +57,42 @@ dcd_code name_check_owner(const name *n, uid_t uid, dcd_error *error) {
                 n->text);
 }
 
-static void add(engine *e, name *n, buffer *b, uid_t publisher) {
+static void add(name_table *t, name *n, buffer *b, uid_t publisher, account *releaser) {
     n->buffer = b;
     n->tensor.buffer = b->id;
     n->publisher = publisher;
     b->names++;
-    name *old = name_find(e, (wire_bytes){n->text, strlen(n->text)});
-    if (old) name_remove(e, old);
-    HASH_ADD_STR(e->names, text, n);
+    name *old = name_find(t, (wire_bytes){n->text, strlen(n->text)});
+    if (old) name_remove(t, old, releaser);
+    HASH_ADD_STR(t->all, text, n);
 }
 
-void name_publish(engine *e, name *n, buffer *b, uid_t publisher) {
-    n->id = journal_new_id(&e->journal);
+void name_publish(name_table *t, name *n, buffer *b, uid_t publisher, account *releaser) {
+    n->id = journal_new_id(t->heap->journal);
     buffer_seal(b, publisher);
-    add(e, n, b, publisher);
+    add(t, n, b, publisher, releaser);
     wire_writer record;
     record_begin(&record, "name");
     wire_put_text(&record, "name", n->text);
     wire_put_uint(&record, "publisher", publisher);
     wire_put_tensor(&record, "tensor", &n->tensor);
-    journal_put(&e->journal, n->id, &record, -1, -1);
+    journal_put(t->heap->journal, n->id, &record, -1, -1);
 }
 
-void name_remove(engine *e, name *n) {
-    journal_send(&e->journal, FRAME_DELETE, n->id);
-    HASH_DEL(e->names, n);
-    buffer_unname(n->buffer);
+void name_remove(name_table *t, name *n, account *releaser) {
+    journal_send(t->heap->journal, FRAME_DELETE, n->id);
+    HASH_DEL(t->all, n);
+    buffer_unname(n->buffer, releaser);
     free(n);
 }
 
-void names_clear(engine *e) {
+void names_clear(name_table *t) {
     name *n, *next;
-    HASH_ITER (hh, e->names, n, next) name_remove(e, n);
+    HASH_ITER (hh, t->all, n, next) name_remove(t, n, NULL);
 }
 
-void names_drop_staged(client *c) {
-    name *n = c->staged_names;
-    HASH_CLEAR(hh, c->staged_names);
-    while (n) {
-        name *next = n->hh.next;
-        free(n);
-        n = next;
-    }
-}
-
-dcd_code name_restore(engine *e, uint64_t id, const wire_value *record, dcd_error *error) {
+dcd_code name_restore(void *context, frame *stored, const wire_value *record, dcd_error *error) {
+    name_table *t = context;
     wire_bytes text = {"", 0};
     uint64_t publisher = 0;
     const wire_value *tensor = NULL;
@@ -111,10 +102,10 @@ dcd_code name_restore(engine *e, uint64_t id, const wire_value *record, dcd_erro
     name *n;
     buffer *b;
     TRY(name_create(text, tensor, &n, error));
-    n->id = id;
-    const dcd_code code = buffer_find(e, NULL, n->tensor.buffer, &b, error);
+    n->id = stored->key;
+    const dcd_code code = buffer_find(t->heap, NULL, n->tensor.buffer, &b, error);
     if (code == DCD_OK)
-        add(e, n, b, (uid_t)publisher);
+        add(t, n, b, (uid_t)publisher, NULL);
     else
         free(n);
     return code;

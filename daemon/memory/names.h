@@ -14,23 +14,27 @@ typedef struct name {
     char text[];
 } name;
 
+typedef struct name_table {
+    heap *heap;
+    name *all;
+} name_table;
+
 /* Not yet in any table; free() discards it. */
 dcd_code name_create(wire_bytes text, const wire_value *tensor, name **created, dcd_error *error);
 /* NULL if there is none. */
-name *name_find(engine *e, wire_bytes text);
+name *name_find(name_table *t, wire_bytes text);
 /* The same, as not_found. */
-dcd_code name_get(engine *e, wire_bytes text, name **found, dcd_error *error);
+dcd_code name_get(name_table *t, wire_bytes text, name **found, dcd_error *error);
 /* LAYER:ARGUMENT, if that is published and the argument is an input; else NULL. */
-name *layer_part(engine *e, wire_bytes layer, const dcd_tensor_info *argument);
+name *layer_part(name_table *t, wire_bytes layer, const dcd_tensor_info *argument);
 /* `denied` unless the user published it or is the administrator. */
 dcd_code name_check_owner(const name *n, uid_t uid, dcd_error *error);
 
 /* Seals the buffer, and replaces a name of the same text. */
-void name_publish(engine *e, name *n, buffer *b, uid_t publisher);
-void name_remove(engine *e, name *n);
-void names_clear(engine *e);
-void names_drop_staged(client *c);
+void name_publish(name_table *t, name *n, buffer *b, uid_t publisher, account *releaser);
+void name_remove(name_table *t, name *n, account *releaser);
+void names_clear(name_table *t);
 
-dcd_code name_restore(engine *e, uint64_t id, const wire_value *record, dcd_error *error);
+record_reader name_restore; /* of a name_table */
 
 #endif

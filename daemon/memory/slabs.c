@@ -1,6 +1,6 @@
 #include "daemon/memory/slabs.h"
 
-#include "daemon/session/clients.h"
+#include "daemon/host.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -12,47 +12,25 @@
 #define LARGEST_SHARED_BUFFER (UINT64_C(16) << 20)
 enum { SLABS_SEARCHED = 16, KEEPER_LAG_US = 20000 };
 
-static dcd_code check_limit(const char *flag, uint64_t held, uint64_t more, uint64_t limit,
-                            dcd_error *error) {
-    if (more <= limit && held <= limit - more) return DCD_OK;
-    return fail(error, DCD_LIMIT,
-                "%" PRIu64 " more bytes, with %" PRIu64 " in use, would pass %s (%" PRIu64 ")",
-                more, held, flag, limit);
-}
-
-static dcd_code check_limits(const client *c, pool from, uint64_t bytes, dcd_error *error) {
-    const engine *e = c->engine;
-    const config *settings = &e->settings;
-    if (from == POOL_HOST)
-        TRY(check_limit("--max-host-memory", e->pool_bytes[from], bytes, settings->max_host_memory,
-                        error));
-    else if (from != POOL_IMPORT)
-        TRY(check_limit("--max-memory", engine_device_bytes(e), bytes, settings->max_memory,
-                        error));
-    if (client_is_loader(c)) return DCD_OK;
-    return check_limit("--max-client-memory", c->memory_bytes, bytes, settings->max_client_memory,
-                       error);
-}
-
-static slab *slab_create(engine *e, client *owner, uint64_t id, pool from, slab_mapping mapping) {
+static slab *slab_create(heap *h, account *owner, uint64_t id, pool from, slab_mapping mapping) {
     slab *s = calloc(1, sizeof *s);
     if (!s || !extents_init(&s->space, mapping.size)) {
         free(s);
         return NULL;
     }
     s->id = id;
-    s->engine = e;
+    s->heap = h;
     s->owner = owner;
     s->pool = from;
     s->mapping = mapping;
     /* An imported memfd can be sparse, and then it is the daemon that makes its pages. */
     const bool counts = from != POOL_IMPORT || mapping.kind == MEMORY_HOST;
     s->charged = counts ? mapping.size : 0;
-    e->pool_bytes[from] += s->charged;
-    HASH_ADD(hh, e->slabs, id, sizeof s->id, s);
+    h->pool_bytes[from] += s->charged;
+    HASH_ADD(hh, h->slabs, id, sizeof s->id, s);
     if (!owner) return s;
     DL_PREPEND(owner->slabs[from], s);
-    owner->memory_bytes += s->charged;
+    owner->bytes += s->charged;
     owner->import_count += from == POOL_IMPORT;
     return s;
 }
@@ -61,26 +39,26 @@ static dcd_code no_memory(dcd_error *error) {
     return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a slab's record");
 }
 
-static uint64_t roomy_size(const client *c, pool from, uint64_t size) {
+static uint64_t roomy_size(const account *a, pool from, uint64_t size) {
     uint64_t roomy = SMALLEST_SLAB;
     const slab *s;
-    DL_FOREACH (c->slabs[from], s) {
+    DL_FOREACH (a->slabs[from], s) {
         if (roomy == LARGEST_SHARED_SLAB) break;
         roomy *= 2;
     }
     return size > LARGEST_SHARED_BUFFER || size > roomy ? size : roomy;
 }
 
-dcd_code slab_find_room(client *c, pool from, uint64_t size, slab **found, uint64_t *offset,
+dcd_code slab_find_room(account *a, pool from, uint64_t size, slab **found, uint64_t *offset,
                         dcd_error *error) {
     /* A slab moves to the front when it is used or gets room, so the first few are the likely ones;
      * all are searched only when a new slab is not allowed. */
-    engine *e = c->engine;
-    const uint64_t least = round_up(size ? size : 1, e->device.slab_unit);
-    const dcd_code allowed = check_limits(c, from, least, error);
+    heap *h = a->heap;
+    const uint64_t least = round_up(size ? size : 1, h->device->slab_unit);
+    const dcd_code allowed = account_check_room(a, from, least, error);
     int searched = 0;
     slab *s;
-    DL_FOREACH (c->slabs[from], s) {
+    DL_FOREACH (a->slabs[from], s) {
         if (allowed == DCD_OK && ++searched > SLABS_SEARCHED) break;
         if (!extents_take(&s->space, size, offset)) continue;
         slab_prefer(s);
@@ -88,13 +66,13 @@ dcd_code slab_find_room(client *c, pool from, uint64_t size, slab **found, uint6
         return DCD_OK;
     }
     TRY(allowed);
-    const uint64_t roomy = round_up(roomy_size(c, from, least), e->device.slab_unit);
+    const uint64_t roomy = round_up(roomy_size(a, from, least), h->device->slab_unit);
     const slab_mapping mapping = {
         .fd = -1,
         .kind = from == POOL_HOST ? MEMORY_HOST : MEMORY_DEVICE,
-        .size = check_limits(c, from, roomy, NULL) == DCD_OK ? roomy : least,
+        .size = account_check_room(a, from, roomy, NULL) == DCD_OK ? roomy : least,
     };
-    *found = slab_create(e, c, journal_new_id(&e->journal), from, mapping);
+    *found = slab_create(h, a, journal_new_id(h->journal), from, mapping);
     if (!*found) return no_memory(error);
     extents_take(&(*found)->space, size, offset);
     return DCD_OK;
@@ -106,22 +84,21 @@ void slab_prefer(slab *s) {
     DL_PREPEND(s->owner->slabs[s->pool], s);
 }
 
-static dcd_code check_import(const client *c, const slab_mapping *mapping, dcd_error *error) {
-    const uint64_t most = c->engine->settings.max_imports;
-    if (c->import_count >= most)
+static dcd_code check_import(const account *a, const slab_mapping *mapping, dcd_error *error) {
+    const uint64_t most = a->heap->settings->max_imports;
+    if (a->import_count >= most)
         return fail(error, DCD_LIMIT, "the client has %" PRIu64 " imports, which is --max-imports",
                     most);
-    return mapping->kind == MEMORY_HOST ? check_limits(c, POOL_IMPORT, mapping->size, error)
+    return mapping->kind == MEMORY_HOST ? account_check_room(a, POOL_IMPORT, mapping->size, error)
                                         : DCD_OK;
 }
 
-dcd_code slab_for_import(client *c, const uint8_t *ipc_handle, const slab_mapping *descriptor,
+dcd_code slab_for_import(account *a, const uint8_t *ipc_handle, const slab_mapping *descriptor,
                          slab **made, dcd_error *error) {
     slab_mapping mapping = descriptor ? *descriptor : (slab_mapping){.fd = -1};
-    dcd_code code = check_import(c, &mapping, error);
+    dcd_code code = check_import(a, &mapping, error);
     if (code == DCD_OK) {
-        *made =
-            slab_create(c->engine, c, journal_new_id(&c->engine->journal), POOL_IMPORT, mapping);
+        *made = slab_create(a->heap, a, journal_new_id(a->heap->journal), POOL_IMPORT, mapping);
         if (!*made) code = no_memory(error);
     }
     if (code != DCD_OK) {
@@ -146,7 +123,7 @@ dcd_code fill_and_wait(const backend *api, char *target, const char *source, uin
 }
 
 static dcd_code make_memory(slab *s, dcd_error *error) {
-    const backend *api = s->engine->api;
+    const backend *api = s->heap->api;
     const slab_mapping wanted = s->mapping;
     slab_mapping made;
     dcd_code code = api->slab_create(wanted.kind, wanted.size, &made, error);
@@ -158,13 +135,13 @@ static dcd_code make_memory(slab *s, dcd_error *error) {
     TRY(code);
     s->mapping = made;
     s->mapped = true;
-    TRY(engine_admit_fd(s->engine, made.fd, error));
+    TRY(admit_fd(made.fd, error));
     /* All of it can be mapped, and the driver may hand out what another client's slab held. */
     return made.host ? DCD_OK : fill_and_wait(api, made.device, NULL, made.size, error);
 }
 
 dcd_code slab_map(slab *s, dcd_error *error) {
-    const backend *api = s->engine->api;
+    const backend *api = s->heap->api;
     slab_mapping made = s->mapping;
     if (s->by_ipc)
         TRY(api->ipc_open(s->ipc_handle, &made.device, &made.size, error));
@@ -186,7 +163,7 @@ void slab_record(slab *s) {
     wire_put_bool(&record, "host", s->mapping.kind == MEMORY_HOST);
     wire_put_uint(&record, "owner", s->owner->id);
     if (s->by_ipc) wire_put_bytes(&record, "ipc_handle", s->ipc_handle, IPC_HANDLE_BYTES);
-    journal_put(&s->engine->journal, s->id, &record, s->mapping.fd, -1);
+    journal_put(s->heap->journal, s->id, &record, s->mapping.fd, -1);
     s->recorded = true;
 }
 
@@ -195,54 +172,55 @@ static void unmap(uv_work_t *work) {
     if (!s->mapped)
         close_fd(&s->mapping.fd);
     else if (s->by_ipc)
-        s->engine->api->ipc_close(s->mapping.device);
+        s->heap->api->ipc_close(s->mapping.device);
     else
-        s->engine->api->slab_destroy(&s->mapping);
+        s->heap->api->slab_destroy(&s->mapping);
 }
 
 static void on_unmapped(uv_work_t *work, int status) {
     (void)status;
     slab *s = work->data;
-    client *owner = s->owner, *releaser = s->releaser;
-    s->engine->pool_bytes[s->pool] -= s->charged;
-    s->engine->slabs_releasing--;
+    account *owner = s->owner, *releaser = s->releaser;
+    s->heap->pool_bytes[s->pool] -= s->charged;
+    s->heap->slabs_releasing--;
     if (owner) {
-        owner->memory_bytes -= s->charged;
+        owner->bytes -= s->charged;
         owner->import_count -= s->pool == POOL_IMPORT;
         owner->slabs_releasing--;
     }
     extents_destroy(&s->space);
     free(s);
-    if (owner) client_settle(owner);
+    if (owner) owner->released(owner->context);
     if (!releaser) return;
     releaser->slabs_releasing--;
-    client_settle(releaser);
+    releaser->released(releaser->context);
 }
 
-void slab_release(slab *s) {
-    engine *e = s->engine;
-    if (s->recorded) journal_send(&e->journal, FRAME_DELETE, s->id);
-    HASH_DEL(e->slabs, s);
+void slab_release(slab *s, account *releaser) {
+    heap *h = s->heap;
+    if (s->recorded) journal_send(h->journal, FRAME_DELETE, s->id);
+    HASH_DEL(h->slabs, s);
     if (s->owner) {
         DL_DELETE(s->owner->slabs[s->pool], s);
         s->owner->slabs_releasing++;
     }
-    s->releaser = e->releaser == s->owner ? NULL : e->releaser;
+    s->releaser = releaser == s->owner ? NULL : releaser;
     if (s->releaser) s->releaser->slabs_releasing++;
-    e->slabs_releasing++;
+    h->slabs_releasing++;
     s->release.data = s;
-    uv_queue_work(&e->loop, &s->release, unmap, on_unmapped);
+    uv_queue_work(h->loop, &s->release, unmap, on_unmapped);
 }
 
-void slabs_forget_client(client *c) {
+void slabs_forget_account(account *a) {
     for (int from = 0; from < POOL_COUNT; from++) {
         slab *s;
-        DL_FOREACH (c->slabs[from], s) s->owner = NULL;
-        c->slabs[from] = NULL;
+        DL_FOREACH (a->slabs[from], s) s->owner = NULL;
+        a->slabs[from] = NULL;
     }
 }
 
-dcd_code slab_restore(engine *e, uint64_t id, const wire_value *record, int *fd, dcd_error *error) {
+dcd_code slab_restore(void *context, frame *stored, const wire_value *record, dcd_error *error) {
+    heap *h = context;
     uint64_t from = 0, size = 0, owner_id = 0;
     bool host = false;
     wire_bytes ipc_handle = {0};
@@ -251,37 +229,37 @@ dcd_code slab_restore(engine *e, uint64_t id, const wire_value *record, int *fd,
     TRY(wire_get_bool(record, "host", WIRE_REQUIRED, &host, error));
     TRY(wire_get_uint(record, "owner", WIRE_REQUIRED, &owner_id, error));
     TRY(wire_get_bytes(record, "ipc_handle", WIRE_OPTIONAL, &ipc_handle, error));
-    client *owner = client_with_id(e, owner_id);
+    account *owner = account_with_id(h, owner_id);
     if (from == POOL_IMPORT && !owner) return fail(error, DCD_BAD_HANDLE, "its client is gone");
     if (from >= POOL_COUNT) return fail(error, DCD_UNSUPPORTED, "its pool is unknown");
 
     const slab_mapping mapping = {
-        .fd = *fd, .kind = host ? MEMORY_HOST : MEMORY_DEVICE, .size = size};
-    slab *s = slab_create(e, owner, id, (pool)from, mapping);
+        .fd = stored->fds[0], .kind = host ? MEMORY_HOST : MEMORY_DEVICE, .size = size};
+    slab *s = slab_create(h, owner, stored->key, (pool)from, mapping);
     if (!s) return no_memory(error);
-    *fd = -1;
+    stored->fds[0] = -1;
     s->recorded = true;
     s->zero_from = size;
     s->by_ipc = ipc_handle.size == IPC_HANDLE_BYTES;
     if (s->by_ipc) memcpy(s->ipc_handle, ipc_handle.data, IPC_HANDLE_BYTES);
     const dcd_code code = slab_map(s, error);
     if (code == DCD_OK || from != POOL_IMPORT) return code;
-    slab_release(s);
+    slab_release(s, NULL);
     return fail(error, DCD_BAD_HANDLE, "the client's allocation cannot be opened again");
 }
 
-slab *slab_with_id(engine *e, uint64_t id) {
+slab *slab_with_id(heap *h, uint64_t id) {
     slab *s;
-    HASH_FIND(hh, e->slabs, &id, sizeof id, s);
+    HASH_FIND(hh, h->slabs, &id, sizeof id, s);
     return s;
 }
 
-void slabs_end_restore(engine *e) {
+void slabs_end_restore(heap *h) {
     slab *s, *next;
-    HASH_ITER (hh, e->slabs, s, next) {
+    HASH_ITER (hh, h->slabs, s, next) {
         /* The records do not tell which of its free ranges were once mapped. */
         s->has_readers = s->pool == POOL_MAPPABLE_WEIGHTS;
         if (s->has_readers) extents_destroy(&s->space);
-        if (s->buffers == 0) slab_release(s);
+        if (s->buffers == 0) slab_release(s, NULL);
     }
 }

@@ -1,16 +1,17 @@
-/* Slabs: one descriptor's worth of memory in one of a client's pools, or one import.
+/* Slabs: one descriptor's worth of memory in one of an account's pools, or one import.
  *
- * A slab is never shared with or passed on to another client, since a mapping of it may outlive the
- * first. It goes with its last buffer. Memory limits count whole slabs. */
+ * A slab is never shared with or passed on to another account, since a mapping of it may outlive
+ * the first. It goes with its last buffer. Memory limits count whole slabs. */
 #ifndef DECODED_DAEMON_MEMORY_SLABS_H
 #define DECODED_DAEMON_MEMORY_SLABS_H
 
-#include "daemon/engine.h"
+#include "daemon/memory/extents.h"
+#include "daemon/memory/heap.h"
 
 typedef struct slab {
     uint64_t id;
-    engine *engine;
-    client *owner; /* NULL once the client is gone and only published buffers remain */
+    heap *heap;
+    account *owner; /* NULL once that is gone and only published buffers remain */
     pool pool;
     slab_mapping mapping;
     uint64_t charged; /* bytes counted against the limits */
@@ -22,34 +23,34 @@ typedef struct slab {
     uint64_t buffers;
     uint64_t zero_from; /* no buffer has ever reached beyond this offset */
     uv_work_t release;
-    client *releaser; /* another client than its owner that waits for that */
+    account *releaser; /* another account than its owner that waits for that */
     UT_hash_handle hh;
     struct slab *prev, *next; /* in its owner's pool */
 } slab;
 
-/* Takes a range from one of the client's slabs, or from a new one that is not mapped yet. */
-dcd_code slab_find_room(client *c, pool from, uint64_t size, slab **found, uint64_t *offset,
+/* Takes a range from one of the account's slabs, or from a new one that is not mapped yet. */
+dcd_code slab_find_room(account *a, pool from, uint64_t size, slab **found, uint64_t *offset,
                         dcd_error *error);
 /* Makes the slab the first that slab_find_room tries. */
 void slab_prefer(slab *s);
 /* Not mapped yet. Takes the descriptor, if that is what is given, even on failure. */
-dcd_code slab_for_import(client *c, const uint8_t *ipc_handle, const slab_mapping *descriptor,
+dcd_code slab_for_import(account *a, const uint8_t *ipc_handle, const slab_mapping *descriptor,
                          slab **made, dcd_error *error);
 /* Tells the keeper of a mapped slab, once. */
 void slab_record(slab *s);
-/* The memory is given back on a worker; client_settle is called for those who wait after that. */
-void slab_release(slab *s);
-/* Leaves to the engine the slabs that outlive a client. */
-void slabs_forget_client(client *c);
+/* The memory is given back on a worker. Then the owner is told, and so is `releaser` if it is not
+ * NULL. */
+void slab_release(slab *s, account *releaser);
+/* Leaves to the heap the slabs that outlive an account. */
+void slabs_forget_account(account *a);
 
 /* These two block, so they run on a worker. A NULL `source` fills with zeros. */
 dcd_code slab_map(slab *s, dcd_error *error);
 dcd_code fill_and_wait(const backend *api, char *target, const char *source, uint64_t bytes,
                        dcd_error *error);
 
-/* Takes `*fd` and leaves -1 there. */
-dcd_code slab_restore(engine *e, uint64_t id, const wire_value *record, int *fd, dcd_error *error);
-slab *slab_with_id(engine *e, uint64_t id);
-void slabs_end_restore(engine *e);
+record_reader slab_restore; /* of a heap */
+slab *slab_with_id(heap *h, uint64_t id);
+void slabs_end_restore(heap *h);
 
 #endif

@@ -4,92 +4,88 @@
 
 enum { STAGED_MESSAGES = 4, SMALL_IN_RESERVE = 64 };
 
-/* Without one, kernels use the pinned memory itself. */
-static bool has_twin(const engine *e) { return !engine_on_cpu(e) && e->device.device_slabs; }
-
-dcd_code staging_open(engine *e, dcd_error *error) {
-    staging *s = &e->staging;
-    const uint64_t message = e->settings.max_message, unit = e->device.slab_unit;
+dcd_code staging_open(staging *s, const heap *h, dcd_error *error) {
+    const uint64_t message = h->settings->max_message, unit = h->device->slab_unit;
+    *s = (staging){.api = h->api, .share = message};
     if (!extents_init(&s->space, round_up(STAGED_MESSAGES * message, unit)) ||
         !extents_init(&s->reserve, round_up(message, unit)))
         return fail(error, DCD_OUT_OF_MEMORY, "no host memory");
     const uint64_t size = s->space.size + s->reserve.size;
-    TRY(e->api->slab_create(MEMORY_HOST, size, &s->host, error));
-    return has_twin(e) ? e->api->slab_create(MEMORY_DEVICE, size, &s->device, error) : DCD_OK;
+    TRY(s->api->slab_create(MEMORY_HOST, size, &s->host, error));
+    /* Without a twin, kernels use the pinned memory itself. */
+    if (is_cpu_backend(s->api) || !h->device->device_slabs) return DCD_OK;
+    return s->api->slab_create(MEMORY_DEVICE, size, &s->device, error);
 }
 
-void staging_close(engine *e) {
-    staging *s = &e->staging;
-    if (s->host.device) e->api->slab_destroy(&s->host);
-    if (s->device.device) e->api->slab_destroy(&s->device);
+void staging_close(staging *s) {
+    if (s->host.device) s->api->slab_destroy(&s->host);
+    if (s->device.device) s->api->slab_destroy(&s->device);
     extents_destroy(&s->space);
     extents_destroy(&s->reserve);
 }
 
-void staging_forget_client(client *c) {
-    if (c->waits_for_staging) DL_DELETE(c->engine->staging.waiting, c);
-    c->waits_for_staging = false;
+void staging_stop_waiting(staging_user *user) {
+    if (user->waits) DL_DELETE(user->staging->waiting, user);
+    user->waits = false;
 }
 
-static bool find_room(staging *s, const client *c, uint64_t bytes, uint64_t *at) {
+static bool find_room(const staging_user *user, uint64_t bytes, uint64_t *at) {
+    staging *s = user->staging;
     if (bytes <= s->reserve.size / SMALL_IN_RESERVE && extents_take(&s->reserve, bytes, at)) {
         *at += s->space.size;
         return true;
     }
-    return (!s->waiting || s->waiting == c) && extents_take(&s->space, bytes, at);
+    return (!s->waiting || s->waiting == user) && extents_take(&s->space, bytes, at);
 }
 
-dcd_code staging_take(request *r, uint64_t data, uint64_t padded, dcd_error *error) {
-    client *c = r->client;
-    staging *s = &c->engine->staging;
-    const uint64_t limit = inline_bytes_limit(c->engine);
+dcd_code staging_take(staging_room *room, uint64_t data, uint64_t padded, dcd_error *error) {
+    staging_user *user = room->user;
+    staging *s = user->staging;
+    const uint64_t limit = inline_bytes_limit(s->share);
     if (data > limit || padded > s->space.size)
         return fail(error, DCD_LIMIT,
                     "the request moves %" PRIu64 " bytes inline, and --max-message allows %" PRIu64
                     "; use buffers, and fill them in pieces",
                     data > limit ? data : padded, limit);
     if (padded == 0) return DCD_OK;
-    /* One client gets no more than its share, and its own earlier requests will make room. */
-    if (c->staged_bytes > 0 && c->staged_bytes + padded > c->engine->settings.max_message)
-        return DCD_BUSY;
-    if (!find_room(s, c, padded, &r->staged_at)) {
-        if (!c->waits_for_staging) DL_APPEND(s->waiting, c);
-        c->waits_for_staging = true;
+    /* One user gets no more than its share, and its own earlier requests will make room. */
+    if (user->bytes > 0 && user->bytes + padded > s->share) return DCD_BUSY;
+    if (!find_room(user, padded, &room->at)) {
+        if (!user->waits) DL_APPEND(s->waiting, user);
+        user->waits = true;
         return DCD_BUSY;
     }
-    staging_forget_client(c);
-    r->staged_bytes = padded;
-    c->staged_bytes += padded;
+    staging_stop_waiting(user);
+    room->bytes = padded;
+    user->bytes += padded;
     return DCD_OK;
 }
 
-void staging_release(request *r) {
-    if (r->staged_bytes == 0) return;
-    staging *s = &r->client->engine->staging;
-    if (r->staged_at < s->space.size)
-        extents_give_back(&s->space, r->staged_at, r->staged_bytes);
+void staging_release(staging_room *room) {
+    if (room->bytes == 0) return;
+    staging *s = room->user->staging;
+    if (room->at < s->space.size)
+        extents_give_back(&s->space, room->at, room->bytes);
     else
-        extents_give_back(&s->reserve, r->staged_at - s->space.size, r->staged_bytes);
-    r->client->staged_bytes -= r->staged_bytes;
-    r->staged_bytes = 0;
+        extents_give_back(&s->reserve, room->at - s->space.size, room->bytes);
+    room->user->bytes -= room->bytes;
+    room->bytes = 0;
 }
 
-void staging_offer(engine *e) {
-    for (client *c = e->staging.waiting; c; c = e->staging.waiting) {
-        const uint64_t seq = c->next_seq;
-        requests_pump(c);
-        if (e->staging.waiting != c) continue;
-        if (c->next_seq == seq && !c->closing) return; /* it still does not fit */
-        /* Its request ended some other way. If the next one waits too, it will queue again. */
-        staging_forget_client(c);
-        requests_pump(c);
+void staging_offer(staging *s) {
+    for (staging_user *user = s->waiting; user; user = s->waiting) {
+        const bool moved_on = user->retry(user->context);
+        if (s->waiting != user) continue;
+        if (!moved_on) return; /* it still does not fit */
+        /* What waited ended some other way. If the next one waits too, it will queue again. */
+        staging_stop_waiting(user);
+        user->retry(user->context);
     }
 }
 
-staged staging_at(const request *r, uint64_t offset) {
-    const engine *e = r->client->engine;
-    const staging *s = &e->staging;
-    offset += r->staged_at;
-    return (staged){s->host.host + offset, s->host.device + offset,
-                    (has_twin(e) ? s->device.device : s->host.device) + offset};
+staging_place staging_at(const staging_room *room, uint64_t offset) {
+    const staging *s = room->user->staging;
+    offset += room->at;
+    return (staging_place){s->host.host + offset, s->host.device + offset,
+                           (s->device.device ? s->device.device : s->host.device) + offset};
 }

@@ -40,6 +40,12 @@ void record_begin(wire_writer *record, const char *kind);
 /* Discards `record`. A descriptor is -1 if unused; the keeper gets a copy. */
 void journal_put(journal *j, uint64_t key, wire_writer *record, int fd, int second_fd);
 
+/* Restores one record, whose id is `stored->key`. It takes the descriptors that it keeps, and
+ * leaves -1 there. DCD_BAD_HANDLE means that what the record depends on is gone, so the record goes
+ * too. */
+typedef dcd_code record_reader(void *context, frame *stored, const wire_value *record,
+                               dcd_error *error);
+
 /* For the first engine, and for a later one from the ledger's record. */
 dcd_code ledger_create(journal *j, dcd_error *error);
 dcd_code ledger_restore(journal *j, const wire_value *record, int fd, dcd_error *error);

@@ -2,12 +2,15 @@
  *
  * Pipelined requests start as soon as their turn comes, and the client's lane keeps them in order.
  * Any other is a barrier: it waits for the earlier ones to finish and holds up the later ones, so
- * its handler has the client to itself. */
+ * its handler has the client to itself. What a request means is up to daemon/handlers. */
 #ifndef DECODED_DAEMON_SESSION_REQUESTS_H
 #define DECODED_DAEMON_SESSION_REQUESTS_H
 
+#include "daemon/device/scheduler.h"
 #include "daemon/memory/buffers.h"
-#include "daemon/session/clients.h"
+#include "daemon/memory/staging.h"
+#include "daemon/net/transport.h"
+#include "daemon/session/window.h"
 
 typedef struct request request;
 
@@ -16,66 +19,12 @@ typedef struct request request;
  * be room. */
 typedef dcd_code request_handler(request *r, dcd_error *error);
 
-struct request {
-    client *client;
-    uint64_t seq, arrived_ns;
-    exchange *exchange;
-    nng_msg *bytes;
-    wire_message message;
-    const wire_value *fields;        /* only until the handler returns */
-    const struct request_type *type; /* NULL if unknown */
-    wire_writer reply;
-    bool deferred;
-
-    /* What a handler may hold; all is released with the request. */
-    pin_list pins;
-    uint64_t staged_at, staged_bytes;
-    void *state;
-    void (*free_state)(request *r);
-
-    job job;
-    uv_work_t work;
-    request_handler *in_background, *then;
-};
-
-/* The transport's handler. */
-void requests_receive(void *context, exchange *x, nng_msg *bytes);
-
-/* Each defers the request. When `r->job` or `in_background` (on a worker) is done, `then` runs on
- * the loop with its outcome in `r->job.error`, and what it returns finishes the request. */
-void request_submit(request *r, job_kind kind, request_handler *then);
-void request_in_background(request *r, request_handler *in_background, request_handler *then);
-/* The outcome of the deferred part, copied to `error`. */
-dcd_code request_outcome(request *r, dcd_error *error);
-/* For a request deferred by hand. May free the client. */
-void request_finish(request *r, dcd_code code, const dcd_error *error);
-
-/* From `deadline_us` into the job, and from the job into `queue_ns` and `gpu_ns`. */
-dcd_code request_read_deadline(request *r, dcd_error *error);
-void request_put_times(request *r);
-/* `unsupported` over TCP. */
-dcd_code request_must_be_local(const request *r, const char *what, dcd_error *error);
-
-/* Starts whatever can start. */
-void requests_pump(client *c);
-void requests_check_gap(client *c, uint64_t now);
-void requests_fail_waiting(client *c, const dcd_error *error);
-void requests_forget_client(client *c);
-
-/* Limits that follow from --max-message. */
-static inline uint64_t queue_bytes_limit(const engine *e) { return 4 * e->settings.max_message; }
-static inline uint64_t reply_cache_limit(const engine *e) { return 2 * e->settings.max_message; }
-static inline uint64_t inline_bytes_limit(const engine *e) {
-    return e->settings.max_message - (64 << 10);
-}
-
-/* ---- request_types.c ---- */
-
 typedef enum request_order {
     PIPELINED,
     BARRIER,
     /* A barrier that is answered once the memory that it let go of is back. The client may then
-     * count on the room, or reuse what it had imported. */
+     * count on the room, or reuse what it had imported. Its handler names the client's account as
+     * the `releaser` of what it lets go. */
     FREEING
 } request_order;
 
@@ -86,13 +35,99 @@ typedef struct request_type {
     request_handler *start;
 } request_type;
 
-/* NULL if there is none. */
-const request_type *request_type_named(wire_bytes name);
+#define NOT_DRAINING UINT64_MAX
 
-request_handler handle_alloc, handle_import, handle_free;
-request_handler handle_call, handle_calls, handle_run, handle_write, handle_read;
-request_handler handle_prepare, handle_release;
-request_handler handle_publish, handle_lookup, handle_list, handle_remove;
-request_handler handle_doorbell, handle_close_doorbell;
+/* What all clients' queues share. */
+typedef struct dispatcher {
+    const config *settings;
+    uv_loop_t *loop;
+    scheduler *scheduler;
+    staging *staging;
+    const request_type *types;       /* ends with one that has no name */
+    const struct services *services; /* for the handlers */
+    uint64_t starts_before_ns;       /* later arrivals wait for good; or NOT_DRAINING */
+
+    uint64_t active;            /* requests that have started and not finished */
+    counter errors[CODE_COUNT]; /* replies and failed rings, by code */
+} dispatcher;
+
+/* One client's requests. Set the fields up to `settle`, and call queue_open. */
+typedef struct request_queue {
+    dispatcher *dispatcher;
+    struct client *client;
+    lane *lane;
+    account *account;
+    usage *usage;
+    uint64_t *started_before;              /* in the ledger: the number that is next to start */
+    void (*settle)(struct client *client); /* a request has finished; may free the queue */
+
+    window window;
+    staging_user staging;
+    uint64_t waiting, active; /* requests before and after their start */
+    uint64_t queued_bytes;
+    uint64_t gap_since_ns;
+    bool at_barrier, pumping, closed;
+    request *freeing; /* answered once no slab of the account's is being released */
+} request_queue;
+
+struct request {
+    struct client *client;
+    const struct services *services;
+    request_queue *queue;
+    uint64_t seq, arrived_ns;
+    exchange *exchange;
+    nng_msg *bytes;
+    wire_message message;
+    const wire_value *fields; /* only until the handler returns */
+    const request_type *type; /* NULL if unknown */
+    wire_writer reply;
+    bool deferred;
+
+    /* What a handler may hold; all is released with the request. */
+    pin_list pins;
+    staging_room room;
+    void *state;
+    void (*free_state)(request *r);
+
+    job job;
+    uv_work_t work;
+    request_handler *in_background, *then;
+};
+
+/* ---- For handlers ---- */
+
+/* Each defers the request. When `r->job` or `in_background` (on a worker) is done, `then` runs on
+ * the loop with its outcome in `r->job.error`, and what it returns finishes the request. */
+void request_submit(request *r, job_kind kind, request_handler *then);
+void request_in_background(request *r, request_handler *in_background, request_handler *then);
+/* The outcome of the deferred part, copied to `error`. */
+dcd_code request_outcome(request *r, dcd_error *error);
+/* For a request deferred by hand, by setting `deferred`. May free the client. */
+void request_finish(request *r, dcd_code code, const dcd_error *error);
+
+/* From `deadline_us` into the job, and from the job into `queue_ns` and `gpu_ns`. */
+dcd_code request_read_deadline(request *r, dcd_error *error);
+void request_put_times(request *r);
+
+/* ---- For the queue's client ---- */
+
+/* False if memory ran out. */
+bool queue_open(request_queue *q);
+/* Takes a message of that number and type. On DCD_OK the exchange is dealt with, and `*bytes` is
+ * NULL if the queue took them and `message`. */
+dcd_code queue_admit(request_queue *q, uint64_t seq, wire_bytes type, exchange *x, nng_msg **bytes,
+                     const wire_message *message, dcd_error *error);
+/* Goes on with whatever can. If it returns false it has finished a request and so called `settle`,
+ * and the queue may be gone. */
+bool queue_continue(request_queue *q);
+/* Gives up on a number that has been missing for --gap-ms. */
+void queue_check_gap(request_queue *q, uint64_t now);
+/* Fails the requests that wait, and starts no more. */
+void queue_close(request_queue *q, const dcd_error *error);
+void queue_destroy(request_queue *q);
+
+static inline uint64_t queue_bytes_limit(const config *settings) {
+    return 4 * settings->max_message;
+}
 
 #endif

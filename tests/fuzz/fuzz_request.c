@@ -4,9 +4,12 @@
  * its number. Handles are never used twice, so an input writes HANDLE and a byte n for the n-th one
  * after its client's. Every message must get a well-formed reply. */
 #include "daemon/engine.h"
+#include "daemon/keeper/link.h"
+#include "proto/wire/wire.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <endian.h>
+#include <nng/nng.h>
 #include <nng/protocol/reqrep0/req.h>
 #include <pthread.h>
 #include <sys/socket.h>

@@ -1,5 +1,14 @@
-/* Every numbered request of docs/protocol.md, with its fields and its handler. */
-#include "daemon/session/requests.h"
+#include "daemon/handlers/handlers.h"
+
+#include "daemon/handlers/bells.h"
+#include "daemon/handlers/call_requests.h"
+#include "daemon/handlers/descriptor_requests.h"
+#include "daemon/handlers/memory_requests.h"
+#include "daemon/handlers/name_requests.h"
+#include "daemon/handlers/steps.h"
+#include "daemon/handlers/transfer_requests.h"
+
+#include <stdlib.h>
 
 static dcd_code handle_sync(request *r, dcd_error *error) {
     (void)r, (void)error;
@@ -17,7 +26,8 @@ static dcd_code handle_bye(request *r, dcd_error *error) {
 
 #define FIELDS(own) "type token seq " own
 
-static const request_type types[] = {
+/* Every numbered request of docs/protocol.md, with its fields and its handler. */
+const request_type request_types[] = {
     {"call", FIELDS("op tensors options deadline_us"), PIPELINED, handle_call},
     {"calls", FIELDS("calls deadline_us"), PIPELINED, handle_calls},
     {"run", FIELDS("step write read deadline_us"), PIPELINED, handle_run},
@@ -36,10 +46,21 @@ static const request_type types[] = {
     {"close_doorbell", FIELDS("doorbell"), BARRIER, handle_close_doorbell},
     {"sync", FIELDS(""), BARRIER, handle_sync},
     {"bye", FIELDS(""), BARRIER, handle_bye},
+    {0},
 };
 
-const request_type *request_type_named(wire_bytes name) {
-    for (size_t i = 0; i < COUNT_OF(types); i++)
-        if (wire_equals(name, types[i].name)) return &types[i];
-    return NULL;
+bool holdings_create(client *c) {
+    c->holdings = calloc(1, sizeof *c->holdings);
+    return c->holdings != NULL;
 }
+
+void holdings_interrupt(const services *s, client *c) { (void)s, (void)c; }
+
+void holdings_release(const services *s, client *c) {
+    bells_forget_client(s, c);
+    steps_forget_client(s, c);
+    publication_forget_client(c);
+    deposits_forget_client(c);
+}
+
+void holdings_destroy(client *c) { free(c->holdings); }
