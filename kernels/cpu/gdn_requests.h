@@ -12,19 +12,17 @@ typedef struct gdn_request {
     int32_t tokens; /* 0 if it is empty, padding or an offender: there is nothing left to do */
     int32_t accepted;
     int32_t source;
-    int32_t destinations[MAX_REQUEST_TOKENS]; /* gdn_decode's; NO_SLOT for padding */
+    int32_t destinations[GDN_MAX_DRAFTS]; /* with a slot for each token; NO_SLOT for padding */
 } gdn_request;
-
-typedef enum slot_use {
-    SLOT_FOR_EACH_TOKEN, /* gdn_decode */
-    FIRST_SLOT_ONLY      /* gdn_conv */
-} slot_use;
 
 uint64_t gdn_workspace_bytes(int32_t batch);
 
 /* Fills the workspace with a gdn_request for each request, and clears the outputs of the tokens
  * that none of them computes. A token's output is `rows` rows of `row_bytes` in `out`. */
-void read_gdn_requests(const cpu_call *call, const gdn_requests *indices, slot_use use,
-                       const operand *out, int rows, size_t row_bytes);
+void read_gdn_requests(const cpu_call *call, const gdn_requests *indices, const operand *out,
+                       int rows, size_t row_bytes);
+
+/* gdn_conv, once its requests are read. */
+void convolve_requests(const gdn_conv_args *args, const gdn_request *requests);
 
 #endif

@@ -101,8 +101,13 @@ static dcd_code plan(const device_info *device, const op_shape *shape, op_plan *
 static dcd_code launch(const op_plan *, const op_args *all, const op_context *context,
                        dcd_error *error) {
     const gdn_conv_args &args = all->gdn_conv;
-    Call call = {{},        args.x,          args.out,           args.weight,
-                 args.bias, args.conv_state, args.shape.channels};
+    Call call = {{},
+                 args.x,
+                 args.out,
+                 args.filter.weight,
+                 args.filter.bias,
+                 args.filter.state,
+                 args.shape.channels};
     TRY(gdn::start_batch(args.requests, context, &call.batch, error));
     const bool pairs = call.channels % 2 == 0 && holds_pairs(call.x) && holds_pairs(call.out) &&
                        holds_pairs(call.state) && call.state.stride[1] % 4 == 0;

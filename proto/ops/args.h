@@ -6,6 +6,7 @@
 #include "proto/ops/gemv.h"
 #include "proto/ops/mla.h"
 #include "proto/ops/runs.h"
+#include "proto/ops/sample.h"
 
 typedef union op_shape {
 #define OP(constant, name, family, help) family##_shape name;

@@ -117,6 +117,7 @@ dcd_code op_fault_error(const op_checked *checked, uint64_t fault, dcd_error *er
     const int32_t value = (int32_t)(uint32_t)fault;
     if (tensor < 0 || tensor >= info->tensor_count)
         return fail(error, DCD_BAD_INDEX, "an index of %s is out of range", info->name);
+    if (checked->op == OP_SAMPLE) TRY(sample_fault_error(tensor, position, value, error));
     const char *name = info->tensors[tensor].name;
     const int32_t row = checked->row_entries[tensor];
     if (position == FAULT_LAST_POSITION)

@@ -1,4 +1,4 @@
-/* The shape checks of quantize_fp8 and copy, which take tensors of any rank. */
+/* The shape checks of quantize_fp8, copy and random, which take tensors of any rank. */
 #include "proto/ops/check.h"
 
 #include <math.h>
@@ -111,6 +111,29 @@ dcd_code bind_copy(const op_call *call, op_checked *checked, dcd_error *error) {
 
     checked->bytes = 2.0 * args->pairs * (double)args->row.count * (double)args->row.length;
     checked->work = 2.0 * args->pairs * run_work(&args->row, 1);
+    checked->empty = checked->bytes == 0;
+    return DCD_OK;
+}
+
+dcd_code infer_random(const op_call *call, dcd_layout *outputs, dcd_error *error) {
+    (void)outputs;
+    if (!(ONLY(dtype_of(call, RANDOM_OUT)) & (FLOAT_TYPES | ONLY(DCD_E4M3) | ONLY(DCD_E2M1))))
+        REFUSE(RANDOM_OUT, "f32, bf16, f16, e4m3 or e2m1");
+    return DCD_OK;
+}
+
+dcd_code bind_random(const op_call *call, op_checked *checked, dcd_error *error) {
+    enum { ELEMENT_WORK = 16 }; /* a draw takes as long as moving this many bytes */
+    (void)error;
+    random_args *args = &checked->args.random;
+    args->shape.dtype = dtype_of(call, RANDOM_OUT);
+    args->out = call->tensors[RANDOM_OUT].data;
+    args->runs = runs_of(layout_of(call, RANDOM_OUT), layout_of(call, RANDOM_OUT), 0);
+    args->seed = (uint64_t)call->options[RANDOM_SEED];
+    args->mean = (float)call->options[RANDOM_MEAN];
+    args->deviation = (float)call->options[RANDOM_DEVIATION];
+    checked->bytes = bytes_of(call, RANDOM_OUT);
+    checked->work = run_work(&args->runs, ELEMENT_WORK);
     checked->empty = checked->bytes == 0;
     return DCD_OK;
 }

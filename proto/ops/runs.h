@@ -1,4 +1,4 @@
-/* quantize_fp8 and copy, which take tensors of any rank as runs of contiguous elements. */
+/* quantize_fp8, copy and random, which take tensors of any rank as runs of contiguous elements. */
 #ifndef DECODED_PROTO_OPS_RUNS_H
 #define DECODED_PROTO_OPS_RUNS_H
 
@@ -50,5 +50,26 @@ typedef struct copy_args {
     int32_t pairs, src_count, dst_count;
     run_layout row; /* of one row; its elements are bytes */
 } copy_args;
+
+#define RANDOM_TENSORS(X)                                                                          \
+    X(RANDOM_OUT, out, 0, UPDATED, "of any shape: f32, bf16, f16, e4m3 or e2m1")
+#define RANDOM_OPTIONS(X)                                                                          \
+    X(RANDOM_SEED, seed, WHOLE(0, 0, 0x1p53), "the same seed gives the same values")               \
+    X(RANDOM_MEAN, mean, NUMBER(0, -FLT_MAX), "of the values")                                     \
+    X(RANDOM_DEVIATION, deviation, NUMBER(1, 0), "their standard deviation")
+enum { RANDOM_TENSORS(OP_CONSTANT) };
+enum { RANDOM_OPTIONS(OP_CONSTANT) };
+
+typedef struct random_shape {
+    dcd_dtype dtype;
+} random_shape;
+
+typedef struct random_args {
+    random_shape shape;
+    char *out;
+    run_layout runs; /* `out` is both of its tensors */
+    uint64_t seed;
+    float mean, deviation;
+} random_args;
 
 #endif
