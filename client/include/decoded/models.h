@@ -4,42 +4,13 @@
 #define DECODED_MODELS_H
 
 #include <decoded/decoded.h>
+#include <decoded/model_types.h>
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
 /* ---- Models ---- */
-
-enum { DCD_MAX_STOP_TOKENS = 64, DCD_MAX_TOP_LOGPROBS = 20, DCD_MAX_MODEL_NAME = 255 };
-
-/* How a token is chosen. All zeros is greedy; elsewhere too, zero switches a setting off. */
-typedef struct dcd_sampling {
-    float temperature;
-    int32_t top_k;
-    float top_p, min_p;
-    float presence_penalty, frequency_penalty; /* on the tokens of this generation */
-    float repetition_penalty;                  /* on all tokens of the sequence */
-} dcd_sampling;
-
-/* Start from DCD_MODEL_SPEC(). Zero means the default. */
-typedef struct dcd_model_spec {
-    size_t size; /* sizeof(dcd_model_spec) */
-    char name[DCD_MAX_MODEL_NAME + 1];
-    char family[64];   /* for people to read */
-    char source[1024]; /* where it came from, so that a frontend can find its tokenizer */
-    int32_t vocabulary;
-    int32_t context;     /* the most tokens of a sequence */
-    int32_t page_tokens; /* default 64 */
-    int32_t end_token_count;
-    int32_t end_tokens[DCD_MAX_STOP_TOKENS];
-    dcd_sampling sampling;  /* what its makers recommend. The daemon only passes it on */
-    int64_t pool_tokens;    /* the pool's room, for all sequences; default: by the free memory */
-    int32_t pool_sequences; /* how many can be in the pool at once; default: likewise */
-} dcd_model_spec;
-
-#define DCD_MODEL_SPEC(...)                                                                        \
-    { .size = sizeof(dcd_model_spec), __VA_ARGS__ }
 
 /* Later versions add fields at the end. */
 typedef struct dcd_model_entry {
@@ -113,13 +84,6 @@ typedef struct dcd_generation {
 #define DCD_GENERATION(...)                                                                        \
     { .size = sizeof(dcd_generation), __VA_ARGS__ }
 
-typedef enum dcd_end {
-    DCD_END_NONE,       /* more tokens follow */
-    DCD_END_STOP_TOKEN, /* this is one, and is part of the sequence */
-    DCD_END_MAX_TOKENS,
-    DCD_END_CONTEXT /* the sequence is as long as the model allows */
-} dcd_end;
-
 typedef struct dcd_token {
     int32_t id;
     dcd_end end;
@@ -149,7 +113,7 @@ uint64_t dcd_sequence_id(const dcd_sequence *sequence);
 /* ---- Building a model ----
  *
  * A model is the list of calls that make one pass: a step of T tokens that belong to B sequences.
- * The daemon chooses T and B for each pass, so layouts have the open extents below in their place.
+ * The daemon chooses T and B for each pass, so layouts have open extents in their place.
  * Both are padded: a padding token has id -1, and a padding sequence has no tokens.
  *
  *     dcd_tensor x = dcd_model_temporary(b, DCD_LAYOUT(DCD_BF16, DCD_TOKENS, width));
@@ -157,9 +121,6 @@ uint64_t dcd_sequence_id(const dcd_sequence *sequence);
  *
  * A builder remembers its first mistake and dcd_model_publish reports it, so nothing needs a check.
  * Except for weights, the tensors that it gives mean something only in its own calls. */
-
-/* Open extents of a pool. types.h has the others. */
-enum { DCD_PAGES = -4, DCD_SLOTS = -5 };
 
 typedef struct dcd_model_builder dcd_model_builder;
 
@@ -182,19 +143,6 @@ dcd_tensor dcd_model_temporary(dcd_model_builder *builder, dcd_layout layout);
 /* Lives from pass to pass. The first extent is DCD_PAGES for a cache, as in [DCD_PAGES,
  * page_tokens, heads, width], or DCD_SLOTS for a state of each sequence, which starts as zeros. */
 dcd_tensor dcd_model_pool(dcd_model_builder *builder, dcd_layout layout);
-
-/* What the daemon fills in for each pass. All are i32. */
-typedef enum dcd_pass_input {
-    DCD_PASS_TOKEN_IDS,   /* [T]; -1 for padding */
-    DCD_PASS_POSITIONS,   /* [T] within the sequence; 0 for padding */
-    DCD_PASS_CACHE_SLOTS, /* [T] page * page_tokens + row; -1 for padding */
-    DCD_PASS_BLOCK_TABLE, /* [B, pages of the context] */
-    DCD_PASS_LENGTHS,     /* [B] with this pass's tokens; 0 for padding */
-    DCD_PASS_STARTS,      /* [B + 1] each sequence's first token: qo_indptr, cu_seqlens */
-    DCD_PASS_STATE_SLOTS, /* [B]; -1 for padding */
-    DCD_PASS_ROWS,        /* [B] the tokens that need logits, as `ids` for embed; -1 for padding */
-    DCD_PASS_INPUT_COUNT
-} dcd_pass_input;
 
 dcd_tensor dcd_model_input(dcd_model_builder *builder, dcd_pass_input input);
 
