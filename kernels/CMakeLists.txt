@@ -8,6 +8,9 @@ add_library(kernels STATIC loader.c ${cpu})
 # Without fused multiply-adds, a vectorised loop and its remainder round alike.
 target_compile_options(kernels PRIVATE -ffp-contract=off)
 set_source_files_properties(cpu/rows.c PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_source_files_properties(cpu/dots_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+endif()
 set_source_files_properties(loader.c PROPERTIES
   COMPILE_DEFINITIONS DECODED_BIN_TO_LIB="${DECODED_BIN_TO_LIB}")
 target_include_directories(kernels PRIVATE ${UTHASH_INCLUDE_DIR})

@@ -31,6 +31,14 @@ FORMAT_FUNCTION float bits_to_float(uint32_t bits) {
     return value;
 }
 
+/* A positive number that sorts as the value does. NaN is the largest, and the two zeros are equal.
+ */
+FORMAT_FUNCTION uint32_t float_to_rank(float value) {
+    const uint32_t bits = float_to_bits(value + 0.0f);
+    if (isnan(value)) return UINT32_MAX;
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
 /* The f32 bits of a sign-less code. Exponent 0 is read as exponent 1 less its implied bit, which
  * makes subnormals exact with no branch, so that loops over this can be vectorised. */
 FORMAT_FUNCTION uint32_t widen_magnitude(uint32_t code, int mantissa_bits, int bias) {

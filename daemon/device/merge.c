@@ -16,7 +16,8 @@ static const gemv_args *shareable(const scheduler *s, const job *j) {
     const gemv_args *args = &p->calls[0].args.gemv;
     const gemv_shape *shape = &args->shape;
     const bool plain = shape->x_dtype != DCD_E2M1 && shape->l == 1 && !shape->routed;
-    return plain && shape->x_aligned && shape->n < GEMV_MAX_TOKENS ? args : NULL;
+    return plain && !gemv_is_fused(shape) && shape->x_aligned && shape->n < GEMV_MAX_TOKENS ? args
+                                                                                            : NULL;
 }
 
 static bool same_operand(const operand *a, const operand *b) {
@@ -29,7 +30,8 @@ static bool same_pass(const gemv_args *a, const gemv_args *b) {
            same_operand(&a->alpha, &b->alpha) && same_operand(&a->bias, &b->bias) &&
            a->shape.m == b->shape.m && a->shape.k == b->shape.k &&
            a->shape.x_dtype == b->shape.x_dtype && a->shape.out_dtype == b->shape.out_dtype &&
-           a->shape.blocked == b->shape.blocked;
+           a->shape.blocked == b->shape.blocked && a->shape.w_dtype == b->shape.w_dtype &&
+           a->shape.scale_rows == b->shape.scale_rows;
 }
 
 /* The call at the head of the lane's queue, if it could join the pass now. */

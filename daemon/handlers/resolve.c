@@ -9,7 +9,7 @@
 
 /* If `w` names a layer, takes it and the inputs that the call leaves out from there. */
 static void expand_layer(name_table *names, wire_call *call) {
-    if (call->op != OP_NVFP4_GEMV && call->op != OP_GEMV) return;
+    if (!op_is_gemv(call->op)) return;
     const wire_tensor w = call->tensors[GEMV_W];
     const op_info *info = &op_table[call->op];
     if (w.place != WIRE_NAME || !layer_part(names, w.name, &info->tensors[GEMV_W])) return;
@@ -133,9 +133,7 @@ dcd_code resolve_check(resolution *res, char *inline_base, program *out, dcd_err
         return fail(error, DCD_LIMIT, "this could work through %.3g bytes, and --max-work is %.3g",
                     out->work, most);
     const resolved_call *only = res->count == 1 ? res->calls : NULL;
-    out->on_published_weights = only &&
-                                (only->wire.op == OP_NVFP4_GEMV || only->wire.op == OP_GEMV) &&
-                                (only->sealed & 1U << GEMV_W);
+    out->on_published_weights = only && op_is_gemv(only->wire.op) && (only->sealed & 1U << GEMV_W);
     return DCD_OK;
 }
 

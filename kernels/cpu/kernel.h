@@ -35,6 +35,9 @@ dcd_code cpu_plan(op_plan *plan, kernel_function *run, uint64_t workspace_bytes)
 dcd_code cpu_launch(const op_plan *plan, const op_args *args, const op_context *context,
                     dcd_error *error);
 
+/* Kernels widen a row of any length in pieces of this many values. */
+enum { ROW_PIECE = 1024 };
+
 /* The `grain` for items that each move about this many bytes. */
 int64_t grain_for(int64_t item_bytes);
 

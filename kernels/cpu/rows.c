@@ -64,6 +64,22 @@ void store_e2m1(char *restrict row, const float *restrict values, float scale, i
     }
 }
 
+VECTORISED void add_row(float *restrict values, const char *restrict row, dcd_dtype dtype,
+                        int count) {
+    const uint16_t *codes = (const uint16_t *)row;
+    if (dtype == DCD_BF16)
+        for (int i = 0; i < count; i++) values[i] += bf16_to_float(codes[i]);
+    else if (dtype == DCD_F16)
+        for (int i = 0; i < count; i++) values[i] += f16_to_float(codes[i]);
+    else
+        for (int i = 0; i < count; i++) values[i] += ((const float *)row)[i];
+}
+
+VECTORISED void scale_row(float *restrict values, const float *restrict weights, float offset,
+                          float factor, int count) {
+    for (int i = 0; i < count; i++) values[i] = factor * values[i] * (offset + weights[i]);
+}
+
 float largest_magnitude(const float *values, int count) {
     float largest = 0;
     for (int i = 0; i < count; i++)

@@ -21,6 +21,12 @@ static inline float load_value(const char *address, dcd_dtype dtype) {
     return value;
 }
 
+/* values += a row of f32, bf16 or f16. */
+void add_row(float *restrict values, const char *restrict row, dcd_dtype dtype, int count);
+/* values = factor * values * (offset + weights), as a norm needs it. */
+void scale_row(float *restrict values, const float *restrict weights, float offset, float factor,
+               int count);
+
 /* Ignores NaN. */
 float largest_magnitude(const float *values, int count);
 /* The scale that quantize_fp8 gives to a tensor with this largest magnitude. */

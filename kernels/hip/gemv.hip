@@ -212,6 +212,10 @@ Choice choose(const gemv_shape &shape) {
 }
 
 dcd_code plan(const device_info *device, const op_shape *shape, op_plan *plan, dcd_error *error) {
+    const gemv_shape &form = shape->gemv;
+    if (gemv_is_fused(&form) || form.n > GEMV_MAX_TOKENS || form.w_dtype == DCD_E4M3 ||
+        (form.w_dtype == DCD_F16 && form.x_dtype != DCD_F16))
+        return fail(error, DCD_UNSUPPORTED, "there is no HIP kernel for this form of GEMV");
     const Choice choice = choose(shape->gemv);
     plan->workspace_bytes = 0;
     store_choice(plan, choice);

@@ -2,11 +2,15 @@
 #ifndef DECODED_PROTO_OPS_ARGS_H
 #define DECODED_PROTO_OPS_ARGS_H
 
+#include "proto/ops/embed.h"
+#include "proto/ops/experts.h"
 #include "proto/ops/gdn.h"
 #include "proto/ops/gemv.h"
 #include "proto/ops/mla.h"
+#include "proto/ops/route.h"
 #include "proto/ops/runs.h"
 #include "proto/ops/sample.h"
+#include "proto/ops/swiglu.h"
 
 typedef union op_shape {
 #define OP(constant, name, family, help) family##_shape name;

@@ -81,6 +81,14 @@ bool is_aligned(const op_call *call, int index) {
     return bits % ALIGNMENT == 0;
 }
 
+bool holds_octets(const op_call *call, uint32_t tensors) {
+    for (; tensors; tensors &= tensors - 1) {
+        const int i = __builtin_ctz(tensors);
+        if (has(call, i) && (!is_aligned(call, i) || extent(call, i, -1) % 8 != 0)) return false;
+    }
+    return true;
+}
+
 dcd_code expect_aligned(const op_call *call, int index, dcd_error *error) {
     const dcd_layout *layout = layout_of(call, index);
     if (is_aligned(call, index) || layout_count(layout) == 0) return DCD_OK;

@@ -42,6 +42,8 @@ dcd_code expect_scalar(const op_call *call, int index, dcd_error *error);
 dcd_code expect_presence(const op_call *call, int index, bool wanted, const char *reason,
                          dcd_error *error);
 bool is_aligned(const op_call *call, int index);
+/* Whether these tensors (bit i is tensor i) are aligned, with rows of a multiple of 8 elements. */
+bool holds_octets(const op_call *call, uint32_t tensors);
 dcd_code expect_aligned(const op_call *call, int index, dcd_error *error);
 
 /* The tensor with `rank` axes: those it lacks are put in front, with stride 0. */

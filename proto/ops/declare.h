@@ -8,7 +8,7 @@
  *            OPTIONAL
  *            INDEX      holds i32 indices, so bindings narrow i64 for it
  *            SCALAR     may be one f32, which is only read, so bindings take a number for it
- *            WEIGHT     is part of a model, and does not change from call to call
+ *            WEIGHT     is as a rule part of a model. A hint: a caller may still change it
  *            ALIGNED    op_check refuses it unless its start and strides are multiples of 16 bytes
  *            MAY_BE(C)  may be the very same tensor as C. Say it once for each pair
  * shape    names each extent, as in "[T, D] or [T, H, D]". Where an output uses an input's name,

@@ -1,94 +1,71 @@
-/* The shape check of nvfp4_gemv and gemv. */
-#include "proto/ops/check.h"
+/* The shape check of gemv, fp8_gemv and nvfp4_gemv. */
+#include "proto/ops/weights.h"
 
 #include <math.h>
 
-/* A tile of the blocked scale layout covers 128 rows and 64 values of k. */
-enum { TILE_ROWS = 128, TILE_K = 64, TILE_BYTES = 512 };
-
-typedef struct gemv_dims {
-    int64_t experts, m, k, n, l;
-} gemv_dims;
-
 static bool is_nvfp4(const op_call *call, int index) {
-    return ONLY(dtype_of(call, index)) & PACKED(DCD_E2M1);
+    return call->op == OP_NVFP4_GEMV && (ONLY(dtype_of(call, index)) & PACKED(DCD_E2M1));
 }
 
-static bool is_blocked(const op_call *call) {
-    return call->op == OP_NVFP4_GEMV && call->options[GEMV_SCALE_LAYOUT] != 0;
-}
-
-static gemv_dims dims_of(const op_call *call) {
-    const int64_t experts = extent(call, GEMV_W, -3);
-    return (gemv_dims){
-        .experts = experts,
-        .m = extent(call, GEMV_W, -2),
-        .k = extent(call, GEMV_W, -1) * (call->op == OP_NVFP4_GEMV ? 2 : 1),
-        .n = extent(call, GEMV_X, -2),
-        .l = has(call, GEMV_EXPERT_IDS) ? extent(call, GEMV_EXPERT_IDS, 0) : experts,
+static weight_stack weights_of(const op_call *call) {
+    const bool nvfp4 = call->op == OP_NVFP4_GEMV;
+    const dcd_dtype narrow = nvfp4 ? DCD_E2M1 : DCD_E4M3;
+    return (weight_stack){
+        .format = call->op == OP_GEMV ? dtype_of(call, GEMV_W) : narrow,
+        .count = extent(call, GEMV_W, -3),
+        .rows = extent(call, GEMV_W, -2),
+        .k = extent(call, GEMV_W, -1) * (nvfp4 ? 2 : 1),
+        .blocked = nvfp4 && call->options[GEMV_SCALE_LAYOUT] != 0,
     };
 }
 
-/* As EXPECT, but a first axis that may have one entry may also be left out. */
-#define EXPECT_STACK(index, dtypes, pattern, ...)                                                  \
-    TRY(expect_stack(call, index, dtypes, pattern, DIMS(__VA_ARGS__), error))
-
-static dcd_code expect_stack(const op_call *call, int index, uint32_t dtypes, const char *pattern,
-                             int ndim, const int64_t *dims, dcd_error *error) {
-    const int skip = layout_of(call, index)->ndim == ndim - 1 && (dims[0] == 1 || dims[0] == ANY);
-    return expect_tensor(call, index, dtypes, pattern, ndim - skip, dims + skip, error);
+static int64_t products_of(const op_call *call) {
+    return has(call, GEMV_EXPERT_IDS) ? extent(call, GEMV_EXPERT_IDS, 0) : extent(call, GEMV_W, -3);
 }
 
-static dcd_code check_scales(const op_call *call, int index, int64_t count, int64_t rows, int64_t k,
-                             dcd_error *error) {
-    if (is_blocked(call)) {
-        const int64_t tiles = (rows + TILE_ROWS - 1) / TILE_ROWS * ((k + TILE_K - 1) / TILE_K);
-        EXPECT_STACK(index, PACKED(DCD_E4M3), "[matrices, blocked bytes]", count,
-                     tiles * TILE_BYTES);
-    } else {
-        EXPECT_STACK(index, PACKED(DCD_E4M3), "[matrices, rows, K/16]", count, rows,
-                     k / GEMV_GROUP);
-    }
-    return DCD_OK;
+static bool has_swiglu(const op_call *call) {
+    return call->options[GEMV_ACTIVATION] == GEMV_SWIGLU;
 }
 
 static dcd_code check_weights(const op_call *call, dcd_error *error) {
-    if (call->op == OP_GEMV)
-        EXPECT_STACK(GEMV_W, HALF_TYPES, "[E, M, K]", ANY, ANY, ANY);
-    else
+    if (call->op == OP_NVFP4_GEMV)
         EXPECT_STACK(GEMV_W, PACKED(DCD_E2M1), "[E, M, K/2]", ANY, ANY, ANY);
+    else
+        EXPECT_STACK(GEMV_W, call->op == OP_GEMV ? HALF_TYPES : PACKED(DCD_E4M3), "[E, M, K]", ANY,
+                     ANY, ANY);
     EXPECT(GEMV_EXPERT_IDS, ONLY(DCD_I32), "[L]", ANY);
-    const gemv_dims d = dims_of(call);
-    if (d.k == 0 || d.k % GEMV_GROUP != 0 || d.k > INT32_MAX)
+    const weight_stack w = weights_of(call);
+    if (w.k == 0 || w.k % GEMV_GROUP != 0 || w.k > INT32_MAX)
         REFUSE(GEMV_W, "a K that is a positive multiple of 16 below 2^31, not %lld",
-               (long long)d.k);
-    if (d.experts == 0 && d.l > 0) REFUSE(GEMV_W, "at least one matrix");
-    if (d.l > MAX_BATCH)
+               (long long)w.k);
+    if (w.count == 0 && products_of(call) > 0) REFUSE(GEMV_W, "at least one matrix");
+    if (products_of(call) > MAX_BATCH)
         REFUSE(has(call, GEMV_EXPERT_IDS) ? GEMV_EXPERT_IDS : GEMV_W, "an L of at most %d",
                MAX_BATCH);
-    TRY(check_scales(call, GEMV_W_SCALE, d.experts, d.m, d.k, error));
-
-    if (is_scalar(call, GEMV_ALPHA))
-        TRY(expect_scalar(call, GEMV_ALPHA, error));
-    else
-        EXPECT_STACK(GEMV_ALPHA, ONLY(DCD_F32), "[], [E, 1] or [E, M]", d.experts,
-                     extent(call, GEMV_ALPHA, -1) == 1 ? 1 : d.m);
-    EXPECT_STACK(GEMV_BIAS, FLOAT_TYPES, "[E, M]", d.experts, d.m);
+    if (has_swiglu(call) && w.rows % 2 != 0) REFUSE(GEMV_W, "an even M for swiglu");
+    TRY(expect_scales(call, GEMV_W_SCALE, &w, error));
+    TRY(expect_alpha(call, GEMV_ALPHA, &w, error));
+    EXPECT_STACK(GEMV_BIAS, FLOAT_TYPES, "[E, M]", w.count, w.rows);
+    EXPECT(GEMV_NORM_WEIGHT, FLOAT_TYPES, "[K]", w.k);
     return DCD_OK;
 }
 
-static dcd_code check_activations(const op_call *call, const gemv_dims *d, dcd_error *error) {
-    const int64_t count = extent(call, GEMV_X, -3) == 1 ? 1 : d->l;
-    const bool packed = call->op == OP_NVFP4_GEMV && is_nvfp4(call, GEMV_X);
-    const uint32_t types = call->op == OP_GEMV ? ONLY(dtype_of(call, GEMV_W)) : HALF_TYPES;
-    if (packed)
-        EXPECT_STACK(GEMV_X, PACKED(DCD_E2M1), "[L or 1, N, K/2]", count, ANY, d->k / 2);
-    else
-        EXPECT_STACK(GEMV_X, types, "[L or 1, N, K]", count, ANY, d->k);
-    if (d->n > GEMV_MAX_TOKENS) REFUSE(GEMV_X, "an N of at most %d tokens", GEMV_MAX_TOKENS);
-    if (call->op == OP_GEMV) return DCD_OK;
-    TRY(expect_presence(call, GEMV_X_SCALE, packed, packed ? "an NVFP4 x" : "a 16-bit x", error));
-    return check_scales(call, GEMV_X_SCALE, count, d->n, d->k, error);
+static dcd_code check_activations(const op_call *call, dcd_error *error) {
+    const weight_stack w = weights_of(call);
+    const weight_stack x = {DCD_E2M1, extent(call, GEMV_X, -3) == 1 ? 1 : products_of(call),
+                            extent(call, GEMV_X, -2), w.k, w.blocked};
+    if (!is_nvfp4(call, GEMV_X)) {
+        EXPECT_STACK(GEMV_X, w.format == DCD_BF16 ? ONLY(DCD_BF16) : HALF_TYPES, "[L or 1, N, K]",
+                     x.count, ANY, x.k);
+        if (x.rows > MAX_TOKENS) REFUSE(GEMV_X, "an N of at most %d tokens", MAX_TOKENS);
+        return expect_presence(call, GEMV_X_SCALE, false, "a 16-bit x", error);
+    }
+    EXPECT_STACK(GEMV_X, PACKED(DCD_E2M1), "[L or 1, N, K/2]", x.count, ANY, x.k / 2);
+    if (x.rows > GEMV_MAX_TOKENS)
+        REFUSE(GEMV_X, "an N of at most %d tokens in NVFP4", GEMV_MAX_TOKENS);
+    TRY(expect_presence(call, GEMV_NORM_WEIGHT, false, "an NVFP4 x", error));
+    TRY(expect_presence(call, GEMV_X_SCALE, true, "an NVFP4 x", error));
+    return expect_scales(call, GEMV_X_SCALE, &x, error);
 }
 
 /* The option decides; without it the caller's `out`; without that, x. */
@@ -101,45 +78,52 @@ static dcd_dtype out_dtype(const op_call *call) {
 
 dcd_code infer_gemv(const op_call *call, dcd_layout *outputs, dcd_error *error) {
     TRY(check_weights(call, error));
-    const gemv_dims d = dims_of(call);
-    TRY(check_activations(call, &d, error));
-    const bool flat = d.l == 1 && has(call, GEMV_OUT) && layout_of(call, GEMV_OUT)->ndim == 2;
-    outputs[GEMV_OUT] = flat ? dcd_dense(out_dtype(call), DIMS(d.n, d.m))
-                             : dcd_dense(out_dtype(call), DIMS(d.l, d.n, d.m));
+    TRY(check_activations(call, error));
+    const int64_t l = products_of(call), n = extent(call, GEMV_X, -2);
+    const int64_t width = extent(call, GEMV_W, -2) / (has_swiglu(call) ? 2 : 1);
+    EXPECT_STACK(GEMV_RESIDUAL, FLOAT_TYPES, "of out's shape", l, n, width);
+    const bool flat = l == 1 && has(call, GEMV_OUT) && layout_of(call, GEMV_OUT)->ndim == 2;
+    outputs[GEMV_OUT] = flat ? dcd_dense(out_dtype(call), DIMS(n, width))
+                             : dcd_dense(out_dtype(call), DIMS(l, n, width));
     return DCD_OK;
 }
 
 dcd_code bind_gemv(const op_call *call, op_checked *checked, dcd_error *error) {
     (void)error;
-    const gemv_dims d = dims_of(call);
+    const weight_stack w = weights_of(call);
     gemv_args *args = &checked->args.gemv;
-    const int scale_rank = is_blocked(call) ? 2 : 3;
-    args->w = operand_of(call, GEMV_W, 3);
-    args->w_scale = operand_of(call, GEMV_W_SCALE, scale_rank);
-    args->x = operand_of(call, GEMV_X, 3);
-    args->x_scale = operand_of(call, GEMV_X_SCALE, scale_rank);
-    args->alpha = operand_of(call, GEMV_ALPHA, 2);
-    args->bias = operand_of(call, GEMV_BIAS, 2);
-    args->expert_ids = operand_of(call, GEMV_EXPERT_IDS, 1);
-    args->out = operand_of(call, GEMV_OUT, 3);
+    NVFP4_GEMV_TENSORS(BIND_OPERAND)
+    if (w.blocked) {
+        args->w_scale = operand_of(call, GEMV_W_SCALE, 2);
+        args->x_scale = operand_of(call, GEMV_X_SCALE, 2);
+    }
+    args->norm_eps = (float)call->options[GEMV_NORM_EPS];
+    args->norm_offset = (float)call->options[GEMV_NORM_OFFSET];
 
     gemv_shape *shape = &args->shape;
-    shape->w_dtype = is_nvfp4(call, GEMV_W) ? DCD_E2M1 : args->w.dtype;
+    shape->w_dtype = w.format;
     shape->x_dtype = is_nvfp4(call, GEMV_X) ? DCD_E2M1 : args->x.dtype;
     shape->out_dtype = args->out.dtype;
-    shape->m = (int32_t)d.m;
-    shape->k = (int32_t)d.k;
-    shape->n = (int32_t)d.n;
-    shape->l = (int32_t)d.l;
-    shape->experts = (int32_t)d.experts;
-    shape->blocked = is_blocked(call);
+    shape->m = (int32_t)w.rows;
+    shape->k = (int32_t)w.k;
+    shape->n = (int32_t)extent(call, GEMV_X, -2);
+    shape->l = (int32_t)products_of(call);
+    shape->experts = (int32_t)w.count;
+    shape->scale_rows = scale_rows_of(call, GEMV_W_SCALE, &w);
+    shape->blocked = w.blocked;
     shape->routed = has(call, GEMV_EXPERT_IDS);
     shape->x_aligned = is_aligned(call, GEMV_X);
+    shape->normed = has(call, GEMV_NORM_WEIGHT);
+    shape->swiglu = has_swiglu(call);
+    shape->residual = has(call, GEMV_RESIDUAL);
 
-    checked->empty = d.l == 0 || d.n == 0 || d.m == 0;
+    checked->empty = shape->l == 0 || shape->n == 0 || shape->m == 0;
     if (checked->empty) return DCD_OK;
-    const double weights = bytes_of(call, GEMV_W) + bytes_of(call, GEMV_W_SCALE);
-    checked->bytes = checked->work = weights / (double)d.experts * (double)d.l +
-                                     bytes_of(call, GEMV_X) + bytes_of(call, GEMV_OUT);
+    const double weights =
+        (bytes_of(call, GEMV_W) + bytes_of(call, GEMV_W_SCALE)) / shape->experts * shape->l;
+    const double rest =
+        bytes_of(call, GEMV_X) + bytes_of(call, GEMV_OUT) + bytes_of(call, GEMV_RESIDUAL);
+    checked->bytes = weights + rest;
+    checked->work = weights * passes_over_weights(shape->n) + rest;
     return DCD_OK;
 }

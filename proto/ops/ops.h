@@ -61,6 +61,10 @@ typedef struct op_info {
 
 extern const op_info op_table[OP_COUNT];
 
+static inline bool op_is_gemv(op_id op) {
+    return op == OP_GEMV || op == OP_FP8_GEMV || op == OP_NVFP4_GEMV;
+}
+
 /* Names come with their length because they may point into a message. Errors are bad_argument. */
 dcd_code op_find(const char *name, size_t length, op_id *op, dcd_error *error);
 dcd_code op_find_tensor(op_id op, const char *name, size_t length, int *index, dcd_error *error);

@@ -221,7 +221,7 @@ static const char *const REFUSED[][2] = {
     {W4A16 "x=f32[2,3,240]", "x:"},
     {W4A16 "x=bf16[2,3,256]", "x:"},
     {W4A16 "x=bf16[3,3,240]", "x:"},
-    {W4A16 "x=bf16[2,17,240]", "x:"},
+    {W4A16 "x=bf16[2,600000,240]", "x:"},
     {W4A16 "x_scale=e4m3[2,3,15]", "x_scale:"},
     {W4A4 "-x_scale", "x_scale:"},
     {W4A4 "x_scale=e4m3[1,3,15]", "x_scale:"},
@@ -238,7 +238,7 @@ static const char *const REFUSED[][2] = {
     {W4A16 "out=e4m3[2,3,77]", "out:"},
     {GEMV "w=e2m1[2,77,120]", "w:"},
     {GEMV "w=f16[2,77,248]", "w:"},
-    {GEMV "x=bf16[2,3,240]", "x:"},
+    {GEMV "w=bf16[2,77,240]", "x:"},
     {GEMV "x=e2m1[2,3,120]", "x:"},
 
     /* gdn_decode, gdn_conv */

@@ -103,6 +103,10 @@ void share_memory(const gemv_shape &shape, int budget, Choice &choice) {
 }
 
 dcd_code plan(const device_info *device, const op_shape *op, op_plan *plan, dcd_error *error) {
+    const gemv_shape &form = op->gemv;
+    if (gemv_is_fused(&form) || form.n > GEMV_MAX_TOKENS || form.w_dtype == DCD_E4M3 ||
+        (form.w_dtype == DCD_F16 && form.x_dtype != DCD_F16))
+        return fail(error, DCD_UNSUPPORTED, "there is no CUDA kernel for this form of GEMV");
     const gemv_shape &shape = op->gemv;
     Choice choice = {};
     choice.kernel = choose_kernel(shape);
