@@ -1,4 +1,4 @@
-file(GLOB library CONFIGURE_DEPENDS lib/*.c)
+file(GLOB library CONFIGURE_DEPENDS lib/*.c checkpoint/*.c models/*.c)
 add_library(decoded_client SHARED ${library})
 set_target_properties(decoded_client PROPERTIES OUTPUT_NAME decoded)
 target_include_directories(decoded_client
@@ -10,15 +10,15 @@ target_link_libraries(decoded_client
 public_library(decoded_client)
 
 # Parts of decodectl that the tests also use.
-add_library(safetensors STATIC ctl/safetensors.c)
+add_library(safetensors STATIC checkpoint/safetensors.c)
+target_include_directories(safetensors PUBLIC include)
 target_link_libraries(safetensors PUBLIC proto PkgConfig::jansson)
 add_library(private_daemon STATIC ctl/private_daemon.c)
 target_link_libraries(private_daemon PUBLIC decoded_client wire)
 
-add_executable(decodectl
-  ctl/call.c ctl/checkpoint.c ctl/command.c ctl/demo.c ctl/demo_ops.c ctl/layers.c ctl/load.c
-  ctl/main.c ctl/names.c ctl/plan.c ctl/stats.c
-  ctl/admin.c ctl/doctor.c ctl/top.c)
+file(GLOB commands CONFIGURE_DEPENDS ctl/*.c)
+list(FILTER commands EXCLUDE REGEX private_daemon)
+add_executable(decodectl ${commands})
 target_include_directories(decodectl PRIVATE ${UTHASH_INCLUDE_DIR})
 target_link_libraries(decodectl PRIVATE decoded_client nvidia_survey private_daemon safetensors)
 

@@ -1,7 +1,7 @@
 /* decodectl call: one op, from a safetensors file to another. Each tensor gets a buffer and is
  * streamed in and out, so its size does not matter. */
+#include "client/checkpoint/safetensors.h"
 #include "client/ctl/command.h"
-#include "client/ctl/safetensors.h"
 #include "proto/layout.h"
 #include "proto/ops/ops.h"
 

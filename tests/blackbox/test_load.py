@@ -26,56 +26,15 @@ from checkpoints import (
     write_single,
     write_zeros,
 )
-from harness import Client, Refused, ctl, ctl_command, eventually, from_inline, inline
-from ml_dtypes import float8_e4m3fn
+from harness import Client, Refused, ctl, ctl_command, eventually, from_inline
+from loads import MOE, X, assert_product, moe_tensors, multiply, names, refusal, stored_bytes
 from safetensors.numpy import load_file, save_file
 from workloads import MIB, gemv_call, holdings
-
-X = normal(np.random.default_rng(0), 3, K)
-MOE = "model.layers.1.mlp.experts"
 
 
 @pytest.fixture
 def rng():
     return np.random.default_rng(1)
-
-
-def names(daemon):
-    return {entry["name"] for entry in json.loads(ctl(daemon, "ls", "--json").stdout)}
-
-
-def refusal(daemon, *words):
-    """The message of a load that must fail and change nothing."""
-    before = names(daemon)
-    message = ctl(daemon, "load", *words, status=1).stderr
-    assert names(daemon) == before
-    return message
-
-
-def stored_bytes(client, name):
-    tensor = client.ask("lookup", name=name)["tensor"]
-    size = client.ask("list", prefix=name)["names"][0]["bytes"]
-    start = tensor.get("offset", 0)
-    return client.ask("read", buffer=tensor["buffer"], offset=start, size=size)["data"]
-
-
-def multiply(client, layer, op="nvfp4_gemv", experts=None):
-    tensors = {"w": {"name": layer}, "x": {"dtype": "bf16", "shape": X.shape, "data": X.tobytes()}}
-    if experts:
-        tensors["expert_ids"] = inline(np.array(experts, "i4"))
-    reply = client.ask("call", op=op, tensors=tensors, options={"out_dtype": "f32"})
-    return from_inline(reply["outputs"]["out"])
-
-
-def assert_product(got, *matrices, bias=0):
-    wanted = np.stack([X.astype("f8") @ matrix.astype("f8").T + bias for matrix in matrices])
-    assert got.shape == wanted.shape
-    assert np.all(np.linalg.norm(got - wanted, axis=-1) <= 1e-4 * np.linalg.norm(wanted, axis=-1))
-
-
-def moe_tensors(convention, layers):
-    per_expert = (convention(f"{MOE}.{n}.up_proj", layer) for n, layer in enumerate(layers))
-    return {name: tensor for tensors in per_expert for name, tensor in tensors.items()}
 
 
 # ---- What a load gives ----
@@ -134,30 +93,6 @@ def test_fused_experts_get_a_global_scale_for_all_for_each_or_for_each_half(
     assert_product(load_file(result)["out"], experts[2].values(), experts[0].values())
     ctl(daemon, "rm", layer)
     assert names(daemon) == {f"{layer}_weight_scale", f"{layer}_weight_scale_2"}
-
-
-def test_formats_that_no_op_reads_keep_their_tensors_and_make_no_layer(daemon, tmp_path, rng):
-    transposed = fused_experts("llama4.down_proj", [Nvfp4.draw(rng)] * 2, 1)
-    tensors = {name: t.swapaxes(1, 2).copy() if t.ndim else t for name, t in transposed.items()}
-    tensors |= {
-        "fp8.weight": np.ones((M, K), float8_e4m3fn),
-        "fp8.weight_scale": np.ones((), "f4"),
-        "mxfp4.weight_packed": np.ones((M, K // 2), "u1"),
-        "mxfp4.weight_scale": np.ones((M, K // 32), "u1"),
-        "int4.weight_packed": np.ones((M, K // 8), "i4"),
-        "int4.weight_scale": normal(rng, M, 1),
-        "empty": np.ones((0, 4), "f4"),
-        f"{MOE}.3.input_scale": np.ones((), "f4"),
-    }
-    done = ctl(daemon, "load", write_single(tmp_path, tensors))
-    assert "'llama4.down_proj' is stored transposed" in done.stderr
-    assert names(daemon) == set(tensors)
-
-
-def test_a_layer_that_needs_scaled_activations_says_so(daemon, tmp_path, rng):
-    tensors = {**modelopt("up", Nvfp4.draw(rng)), "up.pre_quant_scale": normal(rng, K)}
-    done = ctl(daemon, "load", write_single(tmp_path, tensors))
-    assert "layer 'up' has a pre_quant_scale" in done.stderr
 
 
 def test_names_share_memory_and_it_goes_with_the_last(daemon, tmp_path, rng):
@@ -276,7 +211,7 @@ def test_a_wrong_header_is_refused(daemon, tmp_path):
         ({"a": entry(0, 8)}, 11, "3 bytes at the end belong to no tensor"),
         ({"a": entry(0, 8, "F32")}, 8, "takes 32 bytes, but its data_offsets span 8"),
         ({"a": entry(8, 0)}, 8, "data_offsets span -8"),
-        ({"a": entry(0, 8, "C64")}, 8, "tensor 'a': its dtype, 'C64'"),
+        ({"a": entry(0, 8, "C128")}, 8, "tensor 'a': its dtype, 'C128'"),
         ({"a": entry(0, 8, shape=[-8])}, 8, "not negative"),
         ({"a": entry(0, 0, shape=[1 << 32] * 2)}, 0, "tensor 'a'"),
         ({"a" * 256: entry(0, 8)}, 8, "has 256 bytes"),
@@ -292,32 +227,6 @@ def test_a_wrong_header_is_refused(daemon, tmp_path):
     assert "not a safetensors file" in refusal(daemon, path)
 
 
-def test_an_inconsistent_layer_is_refused(daemon, tmp_path, rng):
-    layer = Nvfp4.draw(rng)
-    good = modelopt("a", layer) | compressed_tensors("b", layer)
-    good |= moe_tensors(modelopt, [layer] * 3)
-    last = f"{MOE}.2.up_proj"
-    for name, tensor, cause in [
-        ("a.weight", None, "the NVFP4 layer 'a' has no weight;"),
-        ("a.weight_scale", None, "'a' has no weight_scale;"),
-        ("a.weight_scale_2", None, "'a' has no weight_scale_2;"),
-        ("b.weight_global_scale", None, "'b' has no weight_global_scale;"),
-        ("b.weight_scale_2", np.ones(1, "f4"), "both a weight_scale_2 and a weight_global_scale"),
-        ("a.weight", layer.packed[:, :-1].copy(), "K a multiple of 16"),
-        ("a.weight_scale", layer.scales[1:], f"needs e4m3 [{M}, {K // 16}]"),
-        ("a.weight_scale_2", np.ones(M, "f4"), "one float for each matrix"),
-        ("a.weight_scale_2", np.array(np.nan, "f4"), "'a.weight_scale_2' is nan"),
-        ("b.weight_global_scale", np.zeros(1, "f4"), "'b.weight_global_scale' is 0"),
-        ("a.bias", normal(rng, M + 1), "'a.bias' is bf16 [25]"),
-        (f"{MOE}.1.up_proj.weight", None, f"'{MOE}.1.up_proj.weight' is missing"),
-        (f"{last}.weight_scale_2", None, f"'{last}.weight_scale_2' is missing"),
-        (f"{last}.weight", layer.packed[1:], f"'{last}.weight' is u8 [23, 48], but"),
-    ]:
-        tensors = {n: t for n, t in {**good, name: tensor}.items() if t is not None}
-        message = refusal(daemon, write_single(tmp_path, tensors))
-        assert cause in message and "--raw" in message
-
-
 def test_shards_that_disagree_with_their_index_are_refused(daemon, tmp_path, rng):
     tensors = modelopt("up", Nvfp4.draw(rng))
     first, second = (tmp_path / f"model-0000{n}-of-00003.safetensors" for n in (1, 2))
@@ -326,13 +235,11 @@ def test_shards_that_disagree_with_their_index_are_refused(daemon, tmp_path, rng
         text = (tmp_path / INDEX).read_text()
         (tmp_path / INDEX).write_text(text.replace(second.name, file))
 
-    repeated = {name: tensors[name] for name in ("up.weight", "up.input_scale")}
     for spoil, cause in [
         (second.unlink, f"cannot open {second}"),
         (lambda: os.truncate(second, second.stat().st_size - 1), f"{second}: truncated"),
         (lambda: point_weights_at(first.name), f"puts 'up.weight' in {first.name}, which does not"),
         (lambda: point_weights_at(f"../{second.name}"), "a file in its own folder"),
-        (lambda: save_file(repeated, second), "two tensors would have the name 'up.input_scale'"),
         (lambda: os.truncate(tmp_path / INDEX, 60), "is not JSON in UTF-8: line 5"),
         (lambda: (tmp_path / INDEX).write_text("{}"), "the index has no weight_map"),
         ((tmp_path / INDEX).unlink, "has no *.safetensors.index.json, and 3 *.safetensors files"),

@@ -1,6 +1,6 @@
 /* The safetensors reader. An input is a whole file, and the tensors of one that is accepted must
  * fill it exactly. */
-#include "client/ctl/safetensors.h"
+#include "client/checkpoint/safetensors.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <string.h>

@@ -170,7 +170,7 @@ def test_arrays_that_cannot_be_taken(run):
         ({"x": given["x"][::-1]}, "x: .*negative"),
         ({"bias": given["bias"].astype(">f4")}, "bias: got dtype >f4"),
         ({"bias": given["bias"].reshape(1, 1, 1, 1, 1, 1, -1)}, "bias: got 7 axes"),
-        ({"out_dtype": np.complex64}, "needs one of"),
+        ({"out_dtype": np.complex128}, "needs one of"),
     ]:
         with pytest.raises(decoded.BadArgument, match=message):
             run("gemv", **given | change)

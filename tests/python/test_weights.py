@@ -62,8 +62,67 @@ def test_both_checkpoint_conventions(kit):
         assert_close(kit.get(out), expected)
     with pytest.raises(decoded.NotFound, match=r"'c' is no NVFP4 layer: it has \['weight'\]"):
         nvfp4.from_checkpoint(tensors, "c")
-    with pytest.warns(UserWarning, match="'a' has a pre_quant_scale"):
-        nvfp4.from_checkpoint(tensors | {"a.pre_quant_scale": x}, "a")
+    for name, tensor, cause in [
+        ("a.pre_quant_scale", x, "layer 'a': it has 'a.pre_quant_scale'"),
+        ("a.lora_A.weight", x, "it has 'a.lora_A.weight'"),
+        ("a.weight_scale_2", np.array(0, "f4"), "'a.weight_scale_2' is 0"),
+        ("a.weight_scale_2", np.array(np.nan, BF16), "'a.weight_scale_2' is nan"),
+    ]:
+        with pytest.raises(decoded.BadArgument, match=cause):
+            nvfp4.from_checkpoint(tensors | {name: kit.put(tensor)}, "a")
+    with pytest.raises(decoded.BadArgument, match="rotate = true"):
+        nvfp4.from_checkpoint(tensors, "a", {"quantization_config": {"rotate": True}})
+
+
+def test_a_large_dict_is_searched_anew_once_it_changes():
+    w, scales = packed(1, 8, 32)
+    tensors = {f"{n}.weight": w for n in range(3000)}
+    tensors |= {"7.weight_scale": scales, "7.weight_scale_2": np.float32(2), "7.input_scale": w}
+    assert nvfp4.from_checkpoint(tensors, "7")["alpha"] == 2
+    tensors["7.svdquant_lora_a"] = tensors.pop("7.input_scale")
+    with pytest.raises(decoded.BadArgument, match="svdquant_lora_a"):
+        nvfp4.from_checkpoint(tensors, "7")
+
+
+def test_stacked_experts_keep_their_own_global_scales(kit):
+    (w, scales), x, alphas = packed(1, 16, 16, 32), normal(2, 1, 32), np.arange(1, 17, dtype="f4")
+    tensors = {"u.weight": w, "u.weight_scale": scales, "u.weight_scale_2": alphas}
+    layer, wanted = nvfp4.from_checkpoint(kit.put_all(tensors), "u"), unpack(w, scales)
+    wanted *= alphas[:, None, None]
+    assert_close(kit.get(nvfp4.dequantize(**layer)), wanted, 1e-6)
+    assert_close(kit.get(decoded.ops.nvfp4_gemv(x=kit.put(x), **layer)), wide(x) @ wanted.mT)
+    with pytest.raises(decoded.BadArgument, match=r"alpha: got \[16\]"):
+        nvfp4.dequantize(w, scales, alphas)
+    with pytest.raises(decoded.BadArgument, match="w_scale: got float8_e4m3fnuz"):
+        nvfp4.dequantize(w, scales.astype(ml_dtypes.float8_e4m3fnuz))
+
+
+@pytest.mark.parametrize("scale_shapes", [[(), (), None, None], [()] * 4, ["blocks"] * 4])
+def test_qwen3_5_projections_follow_each_other(kit, scale_shapes):
+    weights = {"conv1d.weight": normal(1, 1024, 1, 4), "norm.weight": normal(2, 128)}
+    weights |= {
+        "A_log": normal(3, 4),
+        "dt_bias": normal(4, 4),
+        "out_proj.weight": normal(5, 8, 512),
+    }
+    wanted = []
+    for seed, (kind, rows) in enumerate({"qkv": 1024, "z": 512, "b": 4, "a": 4}.items()):
+        name, shape = f"in_proj_{kind}.weight", scale_shapes[seed]
+        weights[name], scale = normal(seed, rows, 256), 1
+        if shape is not None:
+            grid = (-(-rows // 128), 2) if shape else (1, 1)
+            scale = 2.0 ** (np.arange(np.prod(grid), dtype="f4").reshape(grid) - seed)
+            weights[name], weights[f"{name}_scale"] = weights[name].astype(E4M3), scale
+            scale = scale.repeat(128, 0).repeat(128, 1)[:rows] if shape else scale
+        wanted.append(wide(weights[name]) * scale)
+    got = hf.gated_delta_net(kit.put_all(weights))["in_proj"]
+    assert isinstance(got, dict) == (None not in scale_shapes)
+    got = {k: wide(kit.get(v)) for k, v in (got if isinstance(got, dict) else {"w": got}).items()}
+    scale = got["w_scale"].repeat(128, 1) if "w_scale" in got else np.c_[got.get("alpha", 1)]
+    assert np.array_equal(got["w"] * scale, np.concatenate(wanted))
+    for extra in "in_proj_z.pre_quant_scale", "conv1d.bias", "in_proj_b.bias":
+        with pytest.raises(decoded.BadArgument, match=extra.partition(".")[2] + "|conv1d"):
+            hf.gated_delta_net(kit.put_all(weights | {extra: normal(6, 4)}))
 
 
 def test_qwen3_next_rows_are_sorted_by_kind(kit):
@@ -117,6 +176,8 @@ def test_layouts_of_other_models_are_refused():
     for attempt in (
         lambda: hf.latent_rows(ones, ones),
         lambda: hf.absorb_kv_b(np.ones((512, 256)), 2),
+        lambda: hf.absorb_kv_b(np.ones((512, 512), E4M3), 2),
+        lambda: hf.conv_state(ones.astype(E4M3)),
         lambda: hf.gated_delta_net(other),
     ):
         with pytest.raises(decoded.BadArgument, match="needs"):

@@ -98,6 +98,30 @@ class OptionInfo(Structure):
 
 
 Visitor = ctypes.CFUNCTYPE(c_int, POINTER(Entry), pointer)
+ProgressFunction = ctypes.CFUNCTYPE(c_int, u64, u64, pointer)
+NoteFunction = ctypes.CFUNCTYPE(None, c_char_p, pointer)
+PartReader = ctypes.CFUNCTYPE(c_int, c_size_t, u64, pointer, c_size_t, pointer)
+ArgumentVisitor = ctypes.CFUNCTYPE(
+    None, c_char_p, c_int64, POINTER(Layout), POINTER(ctypes.c_float), pointer
+)
+
+
+class Observer(Structure):
+    _fields_ = [("progress", ProgressFunction), ("note", NoteFunction), ("context", pointer)]
+
+
+class LoadOptions(Structure):
+    _fields_ = [
+        ("size", c_size_t),
+        ("prefix", c_char_p),
+        ("flags", c_uint),
+        ("raw", c_int),
+        ("observer", Observer),
+    ]
+
+
+class Part(Structure):
+    _fields_ = [("name", c_char_p), ("layout", Layout)]
 
 
 def _load(name: str, fallible: dict[str, list[Any]], others: dict[str, list[Any]]) -> ctypes.CDLL:
@@ -140,6 +164,17 @@ client = _load(
         "doorbell_enqueue": [pointer, u32, pointer],
         "doorbell_error": [pointer],
         "publish": [pointer, POINTER(c_char_p), POINTER(Tensor), c_size_t, c_uint],
+        "load": [pointer, c_char_p, POINTER(LoadOptions), pointer],
+        "read_layer": [
+            c_char_p,
+            POINTER(Part),
+            c_size_t,
+            c_char_p,
+            PartReader,
+            ArgumentVisitor,
+            pointer,
+            POINTER(c_char_p),
+        ],
         "lookup": [pointer, c_char_p, POINTER(Tensor)],
         "remove": [pointer, POINTER(c_char_p), c_size_t],
         "list": [pointer, c_char_p, Visitor, pointer],

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _arrays, _cuda, _native, errors
+from . import _arrays, _checkpoint, _cuda, _native, errors
 from ._buffer import Buffer, find_mapped
 from ._native import check, encode
 from ._native import client as lib
@@ -266,6 +266,25 @@ class Client(Ops):
             session.ask(lib.dcd_publish, names, places, len(copies), flags)
         finally:
             copies.clear()
+
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        prefix: str = "",
+        mappable: bool = False,
+        replace: bool = False,
+        progress: _checkpoint.Progress | None = None,
+    ) -> None:
+        """Publishes a checkpoint's tensors and layers, as `decodectl load` does.
+
+        Each layer that is refused gets a warning. `progress` is called with bytes done and in all.
+        """
+        flags = _REPLACE * bool(replace) | _MAPPABLE * bool(mappable)
+        with _checkpoint.observer(progress) as observer:
+            size = ctypes.sizeof(_native.LoadOptions)
+            options = _native.LoadOptions(size, encode(prefix), flags, 0, observer)
+            self._link.session.ask(lib.dcd_load, encode(os.fspath(path)), options, None)
 
     def _copy_to_weights(self, name: str, array: Array, mappable: bool) -> Tensor:
         try:

@@ -1,25 +1,31 @@
 """NVFP4 weights. Each function takes PyTorch's tensors, on any device, or numpy's arrays."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from . import _arrays, _dtypes, errors
+from . import _arrays, _checkpoint, _dtypes, errors
 from ._signatures import Array
 
 _GROUP = 16
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _LARGEST_SCALE = 448.0
 _TILE_ROWS, _TILE_GROUPS = 128, 4
-_PARTS = (
-    "weight",
-    "weight_packed",
-    "weight_scale",
-    "weight_scale_2",
-    "weight_global_scale",
-    "bias",
-    "pre_quant_scale",
-)
+
+
+def _require_bytes(name: str, array: Array, dtype: str) -> None:
+    if _dtypes.name_of(array.dtype) not in (dtype, "u8"):
+        raise errors.BadArgument(f"{name}: got {array.dtype}, needs {dtype} or u8")
+
+
+def _by_row(alpha: Array, rows: tuple[int, ...]) -> Array:
+    """`alpha` as nvfp4_gemv takes it, ready to multiply the matrices with."""
+    shape = tuple(getattr(alpha, "shape", ()))
+    if shape in ((), (1,)):
+        return alpha
+    experts = rows[0] if len(rows) == 2 else 1
+    if (1,) * (2 - len(shape)) + shape not in ((experts, 1), (experts, rows[-1])):
+        raise errors.BadArgument(f"alpha: got {list(shape)}, needs [], [E, 1] or [E, M]")
+    return alpha.reshape(*rows[:-1], -1, 1)
 
 
 def quantize(weight: Array) -> dict[str, Array]:
@@ -56,6 +62,8 @@ def quantize(weight: Array) -> dict[str, Array]:
 
 def dequantize(w: Array, w_scale: Array, alpha: Array = 1.0) -> Array:
     """The float32 matrix that nvfp4_gemv multiplies by, from plain scales. Use it for prefill."""
+    _require_bytes("w", w, "e2m1")
+    _require_bytes("w_scale", w_scale, "e4m3")
     xp, packed = _arrays.namespace(w), _arrays.retyped(w, "u8")
     if tuple(w_scale.shape) != (*w.shape[:-1], w.shape[-1] * 2 / _GROUP):
         raise errors.BadArgument(
@@ -66,12 +74,12 @@ def dequantize(w: Array, w_scale: Array, alpha: Array = 1.0) -> Array:
     codes = _arrays.cast(xp.stack([packed & 15, packed >> 4], -1), "i32")
     scales = _arrays.cast(_arrays.retyped(w_scale, "e4m3"), "f32")
     values = table[codes].reshape(*scales.shape, _GROUP) * scales[..., None]
-    per_row = alpha[..., None] if getattr(alpha, "ndim", 0) else alpha
-    return values.reshape(*w.shape[:-1], -1) * per_row
+    return values.reshape(*w.shape[:-1], -1) * _by_row(alpha, tuple(w.shape[:-1]))
 
 
 def block_scales(scales: Array) -> Array:
     """Plain scales [..., rows, K/16] as those of scale_layout="blocked", [..., bytes]."""
+    _require_bytes("scales", scales, "e4m3")
     *first, rows, groups = scales.shape
     down, across = -(-rows // _TILE_ROWS), -(-groups // _TILE_GROUPS)
     padded = _arrays.empty_beside(scales, (*first, down * _TILE_ROWS, across * _TILE_GROUPS), "u8")
@@ -81,23 +89,18 @@ def block_scales(scales: Array) -> Array:
     return _arrays.retyped(_arrays.permute(tiles, 0, 1, 4, 3, 2, 5).reshape(*first, -1), "e4m3")
 
 
-def from_checkpoint(tensors: Mapping[str, Any], layer: str) -> dict[str, Array]:
-    """A linear layer of a ModelOpt or compressed-tensors checkpoint, as arguments of nvfp4_gemv."""
-    # Looked up by name, since a model of experts has tens of thousands of layers.
-    starts = [f"{layer}."] if layer else ["", "."]
-    parts = {part: start + part for start in starts for part in _PARTS if start + part in tensors}
-    if {"weight", "weight_scale", "weight_scale_2"} <= parts.keys():
-        w, alpha = tensors[parts["weight"]], _arrays.cast(tensors[parts["weight_scale_2"]], "f32")
-    elif {"weight_packed", "weight_scale", "weight_global_scale"} <= parts.keys():
-        w = tensors[parts["weight_packed"]]
-        alpha = _arrays.cast(1 / _arrays.cast(tensors[parts["weight_global_scale"]], "f32"), "f32")
-    else:
-        found = {name.rpartition(".")[2] for name in tensors if name.rpartition(".")[0] == layer}
-        raise errors.NotFound(f"'{layer}' is no NVFP4 layer: it has {sorted(found) or 'no tensor'}")
-    if _dtypes.name_of(w.dtype) not in ("u8", "e2m1"):
-        raise errors.BadArgument(f"'{layer}' has {w.dtype} weights, and NVFP4's are packed bytes")
-    if "pre_quant_scale" in parts:
-        warning = f"layer '{layer}' has a pre_quant_scale: multiply x by it before each call"
-        warnings.warn(warning, stacklevel=2)
-    made = {"w": w, "w_scale": tensors[parts["weight_scale"]], "alpha": alpha}
-    return made | ({"bias": tensors[parts["bias"]]} if "bias" in parts else {})
+def from_checkpoint(
+    tensors: Mapping[str, Any], layer: str, config: Mapping[str, Any] | None = None
+) -> dict[str, Array]:
+    """A linear layer of a ModelOpt or compressed-tensors checkpoint, as arguments of nvfp4_gemv.
+
+    It is refused, with the cause, unless all its tensors are understood. Pass the contents of
+    config.json too: only that tells of a rotation that the layer's input needs.
+    """
+    start = f"{layer}." if layer else ""
+    parts = sorted(name.removeprefix(start) for name in _checkpoint.names_from(tensors, start))
+    if layer in tensors or any(part.lstrip(".").startswith("weight_") for part in parts):
+        op, arguments = _checkpoint.read_layer(tensors, layer, config)
+        if op == "nvfp4_gemv":
+            return arguments
+    raise errors.NotFound(f"'{layer}' is no NVFP4 layer: it has {parts or 'no tensor'}")

@@ -55,7 +55,8 @@ const char *dcd_code_name(dcd_code code);
 const char *dcd_code_meaning(dcd_code code);
 
 /* X(constant, wire name, bytes an element). An e2m1 element is one byte, which holds two values.
- * No op reads the types after e8m0; they let a checkpoint be published whole. */
+ * No op reads the types after e8m0; they let a checkpoint be published whole. The shape of an
+ * e2m3 or e3m2 tensor counts bytes too. */
 #define DCD_DTYPE_MAP(X)                                                                           \
     X(U8, "u8", 1)                                                                                 \
     X(I32, "i32", 4)                                                                               \
@@ -73,7 +74,12 @@ const char *dcd_code_meaning(dcd_code code);
     X(U32, "u32", 4)                                                                               \
     X(I64, "i64", 8)                                                                               \
     X(U64, "u64", 8)                                                                               \
-    X(F64, "f64", 8)
+    X(F64, "f64", 8)                                                                               \
+    X(E4M3FNUZ, "e4m3fnuz", 1)                                                                     \
+    X(E5M2FNUZ, "e5m2fnuz", 1)                                                                     \
+    X(E2M3, "e2m3", 1)                                                                             \
+    X(E3M2, "e3m2", 1)                                                                             \
+    X(C64, "c64", 8)
 
 typedef enum dcd_dtype {
     DCD_NO_DTYPE,

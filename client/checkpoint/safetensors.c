@@ -1,4 +1,4 @@
-#include "client/ctl/safetensors.h"
+#include "client/checkpoint/safetensors.h"
 
 #include "proto/layout.h"
 
@@ -17,12 +17,28 @@ enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000 };
 #define refuse(...) fail(error, DCD_BAD_ARGUMENT, __VA_ARGS__)
 #define fail_no_memory() fail(error, DCD_OUT_OF_MEMORY, "no host memory for a header")
 
-static const char *const dtype_names[] = {
-    [DCD_U8] = "U8",        [DCD_I32] = "I32",      [DCD_F32] = "F32", [DCD_F16] = "F16",
-    [DCD_BF16] = "BF16",    [DCD_E4M3] = "F8_E4M3", [DCD_E2M1] = "F4", [DCD_E8M0] = "F8_E8M0",
-    [DCD_E5M2] = "F8_E5M2", [DCD_BOOL] = "BOOL",    [DCD_I8] = "I8",   [DCD_I16] = "I16",
-    [DCD_U16] = "U16",      [DCD_U32] = "U32",      [DCD_I64] = "I64", [DCD_U64] = "U64",
-    [DCD_F64] = "F64"};
+static const char *const dtype_names[] = {[DCD_U8] = "U8",
+                                          [DCD_I32] = "I32",
+                                          [DCD_F32] = "F32",
+                                          [DCD_F16] = "F16",
+                                          [DCD_BF16] = "BF16",
+                                          [DCD_E4M3] = "F8_E4M3",
+                                          [DCD_E2M1] = "F4",
+                                          [DCD_E8M0] = "F8_E8M0",
+                                          [DCD_E5M2] = "F8_E5M2",
+                                          [DCD_BOOL] = "BOOL",
+                                          [DCD_I8] = "I8",
+                                          [DCD_I16] = "I16",
+                                          [DCD_U16] = "U16",
+                                          [DCD_U32] = "U32",
+                                          [DCD_I64] = "I64",
+                                          [DCD_U64] = "U64",
+                                          [DCD_F64] = "F64",
+                                          [DCD_C64] = "C64",
+                                          [DCD_E2M3] = "F6_E2M3",
+                                          [DCD_E3M2] = "F6_E3M2",
+                                          [DCD_E4M3FNUZ] = "F8_E4M3FNUZ",
+                                          [DCD_E5M2FNUZ] = "F8_E5M2FNUZ"};
 
 static dcd_code read_dtype(const json_t *entry, dcd_dtype *dtype, dcd_error *error) {
     const char *name = json_string_value(json_object_get(entry, "dtype"));
@@ -50,6 +66,22 @@ static dcd_code read_numbers(const json_t *entry, const char *key, int least, in
     return DCD_OK;
 }
 
+/* 0 for a dtype of whole bytes. */
+static int packed_bits(dcd_dtype dtype) {
+    if (dtype == DCD_E2M1) return 4;
+    return dtype == DCD_E2M3 || dtype == DCD_E3M2 ? 6 : 0;
+}
+
+/* Makes the last axis count bytes. A tensor whose rows end within a byte becomes one row. */
+static dcd_code count_bytes(dcd_layout *layout, dcd_error *error) {
+    const int64_t bits = packed_bits(layout->dtype), count = layout_count(layout);
+    if (count * bits % 8) return refuse("its %" PRId64 " values do not fill whole bytes", count);
+    if (layout->shape[layout->ndim - 1] * bits % 8) *layout = DCD_LAYOUT(layout->dtype, count);
+    layout->shape[layout->ndim - 1] = layout->shape[layout->ndim - 1] * bits / 8;
+    *layout = dcd_dense(layout->dtype, layout->ndim, layout->shape);
+    return DCD_OK;
+}
+
 static dcd_code read_entry(const json_t *entry, uint64_t data_start, stored_tensor *tensor,
                            dcd_error *error) {
     dcd_dtype dtype = DCD_NO_DTYPE;
@@ -58,12 +90,9 @@ static dcd_code read_entry(const json_t *entry, uint64_t data_start, stored_tens
     TRY(read_dtype(entry, &dtype, error));
     TRY(read_numbers(entry, "shape", 0, DCD_MAX_DIMS, shape, &ndim, error));
     TRY(read_numbers(entry, "data_offsets", 2, 2, range, &ends, error));
-    if (dtype == DCD_E2M1) {
-        if (ndim == 0 || shape[ndim - 1] % 2) return refuse("F4 needs an even last axis");
-        shape[ndim - 1] /= 2;
-    }
     tensor->layout = dcd_dense(dtype, ndim, shape);
     TRY(layout_check(&tensor->layout, error));
+    if (packed_bits(dtype)) TRY(count_bytes(&tensor->layout, error));
     if (range[1] - range[0] != layout_bytes(&tensor->layout))
         return refuse("%s takes %" PRId64 " bytes, but its data_offsets span %" PRId64,
                       layout_to_text(&tensor->layout).text, layout_bytes(&tensor->layout),
@@ -225,6 +254,10 @@ void safetensors_close(safetensors *file) {
 
 dcd_code safetensors_read(const stored_tensor *tensor, uint64_t start, void *data, size_t size,
                           dcd_error *error) {
+    if (tensor->file->read)
+        return tensor->file->read(tensor->offset, start, data, size, tensor->file->context) == 0
+                   ? DCD_OK
+                   : fail(error, DCD_IO, "cannot read '%.200s'", tensor->name);
     const dcd_code code = read_exactly(tensor->file->fd, tensor->offset + start, data, size, error);
     if (code != DCD_OK) error_prefix(error, "%s", tensor->file->path);
     return code;
@@ -233,8 +266,9 @@ dcd_code safetensors_read(const stored_tensor *tensor, uint64_t start, void *dat
 static json_t *describe(const dcd_layout *layout, int64_t start) {
     json_t *shape = json_array();
     for (int axis = 0; axis < layout->ndim; axis++) {
-        const int values = layout->dtype == DCD_E2M1 && axis == layout->ndim - 1 ? 2 : 1;
-        if (json_array_append_new(shape, json_integer(layout->shape[axis] * values)) != 0) {
+        const int bits = axis == layout->ndim - 1 ? packed_bits(layout->dtype) : 0;
+        const int64_t extent = bits ? layout->shape[axis] * 8 / bits : layout->shape[axis];
+        if (json_array_append_new(shape, json_integer(extent)) != 0) {
             json_decref(shape);
             return NULL;
         }

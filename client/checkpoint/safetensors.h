@@ -3,20 +3,22 @@
  * Files are untrusted. A header is accepted only if its tensors fill the rest of the file exactly,
  * so every range that comes out lies within the file. Data is read piece by piece, never mapped: a
  * file that shrinks gives an error and not a signal. */
-#ifndef DECODED_CTL_SAFETENSORS_H
-#define DECODED_CTL_SAFETENSORS_H
+#ifndef DECODED_CHECKPOINT_SAFETENSORS_H
+#define DECODED_CHECKPOINT_SAFETENSORS_H
 
 #include "proto/error.h"
 
+#include <decoded/checkpoint.h>
 #include <jansson.h>
 
 typedef struct safetensors safetensors;
 
 typedef struct stored_tensor {
     char *name;
-    dcd_layout layout; /* dense; F4's last axis is halved, to count bytes */
+    dcd_layout layout; /* dense; the last axis of F4 and F6 counts bytes */
     uint64_t offset, size;
     const safetensors *file;
+    const char *flaw; /* why a checkpoint cannot vouch for it, or NULL; see files.h */
 } stored_tensor;
 
 /* Its tensors point back at it, so it may not be moved. */
@@ -26,6 +28,9 @@ struct safetensors {
     json_t *metadata; /* an object of strings, or NULL */
     char *path;
     int fd;
+    /* In place of a file, for tensors that the caller holds. Their `offset` is their index. */
+    dcd_part_reader *read;
+    void *context;
 };
 
 /* `bytes` is the start of a file of `file_size` bytes, at least up to the end of its header. Safe
