@@ -16,13 +16,18 @@ set_source_files_properties(loader.c PROPERTIES
 target_include_directories(kernels PRIVATE ${UTHASH_INCLUDE_DIR})
 target_link_libraries(kernels PUBLIC memfd proto Threads::Threads ${CMAKE_DL_LIBS})
 
+# Plans, workspaces and programs, over any back end.
+file(GLOB program CONFIGURE_DEPENDS program/*.c)
+add_library(program STATIC ${program})
+target_include_directories(program PRIVATE ${UTHASH_INCLUDE_DIR})
+target_link_libraries(program PUBLIC proto Threads::Threads)
+
 # The same for other programs, with no daemon.
 add_library(decoded_kernels SHARED library/faults.c library/library.c)
 target_include_directories(decoded_kernels
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
-         $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/proto/include>
-  PRIVATE ${UTHASH_INCLUDE_DIR})
-target_link_libraries(decoded_kernels PRIVATE kernels)
+         $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/proto/include>)
+target_link_libraries(decoded_kernels PRIVATE kernels program)
 public_library(decoded_kernels)
 
 add_library(nvidia_survey STATIC nvidia_survey.c)

@@ -26,8 +26,8 @@ typedef struct device_info {
     int32_t processors;   /* SMs, compute units or threads */
     int32_t shared_bytes; /* the most shared memory a block can have */
     uint64_t memory_bytes, cache_bytes;
-    uint64_t slab_unit;                     /* a slab's size is a multiple of this */
-    bool ipc_imports, device_slabs, graphs; /* what the runtime can do */
+    uint64_t slab_unit;             /* a slab's size is a multiple of this */
+    bool ipc_imports, device_slabs; /* what the runtime can do */
 } device_info;
 
 typedef enum memory_kind {
@@ -79,6 +79,13 @@ typedef struct op_kernel {
                        dcd_error *error);
 } op_kernel;
 
+/* One call of a list, ready to launch. */
+typedef struct planned_call {
+    op_checked checked; /* if it is `empty`, the rest means nothing */
+    op_plan plan;
+    op_context context;
+} planned_call;
+
 typedef struct backend {
     int abi;
     const char *name;
@@ -106,7 +113,9 @@ typedef struct backend {
     /* Private, zeroed device memory, usable by later work on the stream. Not during a capture. */
     dcd_code (*scratch_alloc)(backend_stream *stream, uint64_t bytes, void **memory,
                               dcd_error *error);
-    void (*scratch_free)(backend_stream *stream, void *memory); /* after the stream's work */
+    /* After the stream's work. The device has the memory back once the stream is next waited for.
+     */
+    void (*scratch_free)(backend_stream *stream, void *memory);
 
     /* Either side is a `device` address or ordinary host memory that stays until the copy ends.
      * Here and in `copy_spans`, the two sides do not overlap. */
@@ -124,9 +133,15 @@ typedef struct backend {
      * always ends the capture. Other threads are not affected. */
     dcd_code (*capture_begin)(backend_stream *stream, dcd_error *error);
     dcd_code (*capture_end)(backend_stream *stream, backend_graph **graph, dcd_error *error);
+    /* A graph starts once all earlier work on the stream has ended. */
     dcd_code (*graph_launch)(backend_stream *stream, backend_graph *graph, dcd_error *error);
     /* Its launches must have ended, or have stored the signal that is their last node. */
     void (*graph_destroy)(backend_graph *graph);
+
+    /* May be NULL. Sees each call of a list with all that follow it, and may launch the first
+     * `*joined` of them in a way of its own, under the rules of op_kernel.launch. If it leaves 0
+     * there, the first call gets its own kernel. */
+    dcd_code (*join)(const planned_call *calls, int count, int *joined, dcd_error *error);
 
     /* None is NULL. The plan of an op that the back end lacks answers DCD_UNSUPPORTED. */
     const op_kernel *kernels[OP_COUNT];

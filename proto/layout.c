@@ -51,6 +51,39 @@ dcd_layout dcd_dense(dcd_dtype dtype, int ndim, const int64_t *shape) {
     return layout;
 }
 
+/* The count of DCD_TOKENS_TIMES, which is 1 for DCD_TOKENS; 0 for any other extent. */
+static int64_t per_token(int64_t extent) {
+    const int64_t step = DCD_TOKENS - DCD_TOKENS_TIMES(2);
+    if (extent > DCD_TOKENS || extent < INT32_MIN || (DCD_TOKENS - extent) % step != 0) return 0;
+    return (DCD_TOKENS - extent) / step + 1;
+}
+
+dcd_sizes layout_follows(const dcd_layout *layout) {
+    dcd_sizes follows = {0};
+    for (int axis = 0; axis < layout->ndim && axis < DCD_MAX_DIMS; axis++) {
+        const int64_t extent = layout->shape[axis];
+        if (per_token(extent)) follows.tokens = 1;
+        if (extent == DCD_SEQUENCES || extent == DCD_SEQUENCES_PLUS_1) follows.sequences = 1;
+    }
+    return follows;
+}
+
+bool layout_is_open(const dcd_layout *layout) {
+    const dcd_sizes follows = layout_follows(layout);
+    return follows.tokens || follows.sequences;
+}
+
+dcd_layout layout_at(const dcd_layout *layout, dcd_sizes sizes) {
+    dcd_layout closed = *layout;
+    for (int axis = 0; axis < layout->ndim && axis < DCD_MAX_DIMS; axis++) {
+        const int64_t extent = layout->shape[axis];
+        if (per_token(extent)) closed.shape[axis] = per_token(extent) * sizes.tokens;
+        if (extent == DCD_SEQUENCES) closed.shape[axis] = sizes.sequences;
+        if (extent == DCD_SEQUENCES_PLUS_1) closed.shape[axis] = (int64_t)sizes.sequences + 1;
+    }
+    return closed;
+}
+
 static bool sizes_fit(const dcd_layout *layout) {
     const int64_t size = (int64_t)dcd_dtype_size(layout->dtype);
     int64_t bytes = size;
@@ -71,6 +104,10 @@ dcd_code layout_check(const dcd_layout *layout, dcd_error *error) {
     if (layout->ndim < 0 || layout->ndim > DCD_MAX_DIMS)
         return fail(error, DCD_BAD_ARGUMENT, "got %d axes, needs 0 to %d", layout->ndim,
                     DCD_MAX_DIMS);
+    if (layout_is_open(layout))
+        return fail(error, DCD_BAD_ARGUMENT,
+                    "an extent is negative, which leaves it open, and only a step's tensors in "
+                    "buffers may have that");
     for (int axis = 0; axis < layout->ndim; axis++)
         if (layout->shape[axis] < 0 || layout->strides[axis] < 0)
             return fail(error, DCD_BAD_ARGUMENT,
@@ -85,6 +122,11 @@ dcd_code layout_check(const dcd_layout *layout, dcd_error *error) {
         return fail(error, DCD_BAD_ARGUMENT, "got strides %s, needs a contiguous last axis",
                     dims_to_text(layout->ndim, layout->strides).text);
     return DCD_OK;
+}
+
+dcd_code layout_check_open(const dcd_layout *layout, dcd_error *error) {
+    const dcd_layout least = layout_at(layout, (dcd_sizes){1, 1});
+    return layout_check(&least, error);
 }
 
 int64_t layout_count(const dcd_layout *layout) {

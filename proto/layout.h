@@ -14,6 +14,14 @@ static inline uint64_t round_up(uint64_t value, uint64_t unit) {
 
 dcd_dtype dtype_from_text(const char *name, size_t length);
 
+/* For a layout that may have open extents: 1 for each count that one of them follows. */
+dcd_sizes layout_follows(const dcd_layout *layout);
+bool layout_is_open(const dcd_layout *layout);
+/* With numbers for its open extents. Any other negative extent stays, for layout_check. */
+dcd_layout layout_at(const dcd_layout *layout, dcd_sizes sizes);
+/* layout_check, with 1 for each open count. */
+dcd_code layout_check_open(const dcd_layout *layout, dcd_error *error);
+
 /* bad_argument unless the layout keeps the rules for all tensors. The rest need a valid layout. */
 dcd_code layout_check(const dcd_layout *layout, dcd_error *error);
 int64_t layout_count(const dcd_layout *layout);

@@ -150,10 +150,10 @@ static void put_memory(page *p, const services *s) {
 }
 
 static void put_device_work(page *p, const device_stats *stats) {
-    single(p, "plans", count_of(&stats->plans), "Cached plans.");
-    single(p, "plan_hits_total", count_of(&stats->plan_hits), "Plans found in the cache.");
-    single(p, "plan_misses_total", count_of(&stats->plan_misses), "Plans made.");
-    single(p, "plan_evictions_total", count_of(&stats->plan_evictions), "Plans dropped for room.");
+    single(p, "plans", count_of(&stats->plans.cached), "Cached plans.");
+    single(p, "plan_hits_total", count_of(&stats->plans.hits), "Plans found in the cache.");
+    single(p, "plan_misses_total", count_of(&stats->plans.misses), "Plans made.");
+    single(p, "plan_evictions_total", count_of(&stats->plans.evictions), "Plans dropped for room.");
     single(p, "merged_passes_total", count_of(&stats->merged_passes),
            "Passes over weights that served several calls.");
     single(p, "merged_calls_total", count_of(&stats->merged_calls), "Calls in such passes.");

@@ -69,10 +69,10 @@ static void put_memory(const services *s, wire_writer *reply) {
 
 static void put_device_work(const device_stats *stats, wire_writer *reply) {
     wire_open_map(reply, "plans");
-    wire_put_uint(reply, "cached", count_of(&stats->plans));
-    wire_put_uint(reply, "hits", count_of(&stats->plan_hits));
-    wire_put_uint(reply, "misses", count_of(&stats->plan_misses));
-    wire_put_uint(reply, "evictions", count_of(&stats->plan_evictions));
+    wire_put_uint(reply, "cached", count_of(&stats->plans.cached));
+    wire_put_uint(reply, "hits", count_of(&stats->plans.hits));
+    wire_put_uint(reply, "misses", count_of(&stats->plans.misses));
+    wire_put_uint(reply, "evictions", count_of(&stats->plans.evictions));
     wire_close(reply);
     wire_open_map(reply, "merges");
     wire_put_uint(reply, "passes", count_of(&stats->merged_passes));

@@ -1,9 +1,8 @@
-/* The daemon's side of the doorbell pages.
- *
- * Doorbells that rang lately are hot, and are read on every turn of the device thread. The cold
+/* Doorbells that rang lately are hot, and are read on every turn of the device thread. The cold
  * ones are read a few a turn, so a call's cost does not grow with the number of idle clients.
- * Of what a client writes, only the step's number is acted on, and it is read once. */
-#include "daemon/device/internal.h"
+ * Of what a client writes, only the step's number, its sizes and its deadline are acted on, and
+ * each is read once. */
+#include "daemon/device/doorbells.h"
 
 #include <limits.h>
 #include <linux/futex.h>
@@ -49,6 +48,8 @@ void doorbell_answer(scheduler *s, doorbell *d) {
         snprintf(page->message, sizeof page->message, "%s", ring->error.message);
         atomic_store(&page->failed, 1);
     }
+    atomic_store_explicit(&page->tokens, 0, memory_order_relaxed);
+    atomic_store_explicit(&page->sequences, 0, memory_order_relaxed);
     /* In this order, a crash in between can cost a false outcome_unknown but never a second run. */
     atomic_store(&page->step, 0);
     atomic_store_explicit(&page->started, 0, memory_order_release);
@@ -88,7 +89,7 @@ void doorbell_remove(scheduler *s, lane *l, doorbell *d) {
     DL_DELETE(*list_of(s, d), d);
 }
 
-static bool take_ring(scheduler *s, doorbell *d, uint64_t now) {
+static bool take_ring(scheduler *s, doorbell *d, uint64_t now, job **rings) {
     doorbell_page *page = d->page;
     if (atomic_load_explicit(&page->asleep, memory_order_relaxed)) atomic_store(&page->asleep, 0);
     if (d->rung_step) return false;
@@ -96,35 +97,35 @@ static bool take_ring(scheduler *s, doorbell *d, uint64_t now) {
     if (!d->rung_step) return false;
     const uint64_t deadline_us = atomic_load_explicit(&page->deadline_us, memory_order_relaxed);
     d->ring.step = NULL;
+    d->ring.sizes = (dcd_sizes){atomic_load_explicit(&page->tokens, memory_order_relaxed),
+                                atomic_load_explicit(&page->sequences, memory_order_relaxed)};
     d->ring.arrived_ns = d->unheard_since_ns ? d->unheard_since_ns : now;
     d->ring.deadline_ns = deadline_us ? d->ring.arrived_ns + deadline_us * NS_PER_US : 0;
     d->unheard_since_ns = 0;
     d->active_ns = now;
-    lane_enqueue(s, &d->ring);
+    DL_APPEND(*rings, &d->ring);
     count_up(&s->setup.stats->doorbell_runs, 1);
     return true;
 }
 
-bool doorbells_poll(scheduler *s, uint64_t now) {
-    bool rang = false;
+job *doorbells_poll(scheduler *s, uint64_t now) {
+    job *rings = NULL;
     doorbell *d, *next;
     DL_FOREACH_SAFE (s->hot_doorbells, d, next) {
-        rang |= take_ring(s, d, now);
+        take_ring(s, d, now, &rings);
         if (!d->rung_step && now - d->active_ns > HOT_US * NS_PER_US) move_to_back(s, d, false);
     }
     for (int i = 0; i < COLD_PER_TURN && s->cold_doorbells; i++) {
         d = s->cold_doorbells;
-        const bool taken = take_ring(s, d, now);
-        move_to_back(s, d, taken);
-        rang |= taken;
+        move_to_back(s, d, take_ring(s, d, now, &rings));
     }
-    return rang;
+    return rings;
 }
 
 dcd_code doorbell_resolve(job *ring) {
     const uint32_t number = ring->doorbell->rung_step;
     HASH_FIND(hh, ring->lane->steps, &number, sizeof number, ring->step);
-    if (ring->step) return DCD_OK;
+    if (ring->step) return program_require_sizes(ring->step->program, ring->sizes, &ring->error);
     return fail(&ring->error, DCD_BAD_HANDLE, "this client has no step %u", number);
 }
 

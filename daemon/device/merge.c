@@ -1,19 +1,19 @@
-/* Which clients' GEMV calls share one pass over published weights.
- *
- * Calls wait for each other in two cases only: while another client's pass over the same weights
+/* Calls wait for each other in two cases only: while another client's pass over the same weights
  * is running, and for a few microseconds after a shared pass, whose clients are likely to be back
  * at once. Without the second, clients settle into two groups that take turns. A lone client meets
  * neither. */
-#include "daemon/device/internal.h"
+#include "daemon/device/merge.h"
+
+#include "daemon/device/merged_pass.h"
 
 enum { RETURN_WAIT_US = 12 };
 
 /* The job's GEMV, if it could share a pass. */
 static const gemv_args *shareable(const scheduler *s, const job *j) {
-    const program *p = j && j->kind == JOB_RUN ? program_of(j) : NULL;
-    if (!p || !p->on_published_weights || p->calls[0].empty || s->setup.settings->no_merge)
-        return NULL;
-    const gemv_args *args = &p->calls[0].args.gemv;
+    if (!j || !j->ready || s->setup.settings->no_merge) return NULL;
+    if (!(j->step ? j->step->on_published_weights : j->on_published_weights)) return NULL;
+    if (first_call_of(j)->empty) return NULL;
+    const gemv_args *args = &first_call_of(j)->args.gemv;
     const gemv_shape *shape = &args->shape;
     const bool plain = shape->x_dtype != DCD_E2M1 && shape->l == 1 && !shape->routed;
     return plain && !gemv_is_fused(shape) && shape->x_aligned && shape->n < GEMV_MAX_TOKENS ? args

@@ -1,12 +1,16 @@
-/* Launching the calls that merge.c has put in one flight. Their tokens are gathered into one x,
+/* The calls' tokens are gathered into one x,
  * multiplied in one launch and scattered to their own outputs. A token's bits do not depend on its
  * company, so each client gets what it would alone. */
-#include "daemon/device/internal.h"
+#include "daemon/device/merged_pass.h"
+
+#include "daemon/device/launch.h"
+#include "daemon/device/loss.h"
 #include "proto/layout.h"
 
 #include <stdlib.h>
 
 enum { SCRATCH_ALIGNMENT = 256, MOST_SCRATCH = 16 << 20, REPEATS_TO_RECORD = 8 };
+enum { SHARED_TENSORS = 1 << GEMV_W | 1 << GEMV_W_SCALE | 1 << GEMV_ALPHA | 1 << GEMV_BIAS };
 
 /* All that a pass's launches depend on. It is compared as bytes, so it starts as zeros. */
 typedef struct pass {
@@ -16,25 +20,34 @@ typedef struct pass {
 
 /* What a lane keeps for the passes that it leads. Clients that meet once tend to meet again, and a
  * graph starts their pass sooner than three launches do. */
-struct merge_state {
+typedef struct merge_state {
     char *scratch;
     uint64_t scratch_bytes;
     pass latest, recorded;
     int repeats; /* of `latest` */
     backend_graph *graph;
-    binding *graph_binding;
-};
+    stream_workspace
+        workspace; /* its own, so that a pass never makes the lane compile anything again */
+} merge_state;
 
 static void drop_graph(scheduler *s, merge_state *m) {
     if (!m->graph) return;
     s->api->graph_destroy(m->graph);
-    plan_unpin(s, m->graph_binding);
     m->graph = NULL;
+}
+
+static dcd_code resize_workspace(scheduler *s, lane *l, workspace_size size, dcd_error *error) {
+    stream_workspace *w = &l->merge->workspace;
+    const uint64_t before = workspace_total(w->size);
+    drop_graph(s, l->merge);
+    TRY(workspace_resize(w, s->api, l->stream, size, error));
+    count_up(&s->setup.stats->workspace_bytes, workspace_total(size) - before);
+    return DCD_OK;
 }
 
 void merge_forget_lane(scheduler *s, lane *l) {
     if (!l->merge) return;
-    drop_graph(s, l->merge);
+    resize_workspace(s, l, (workspace_size){0}, NULL);
     s->api->scratch_free(l->stream, l->merge->scratch);
     count_down(&s->setup.stats->workspace_bytes, l->merge->scratch_bytes);
     free(l->merge);
@@ -78,7 +91,7 @@ static int by_lane(const job *a, const job *b) { return (a->lane > b->lane) - (a
 static void describe_pass(const lane *l, flight *f, pass *p) {
     DL_SORT(f->jobs, by_lane); /* the same clients make the same pass, however they arrived */
     memset(p, 0, sizeof *p);
-    memcpy(&p->call, program_of(f->jobs)->calls, sizeof p->call);
+    memcpy(&p->call, first_call_of(f->jobs), sizeof p->call);
     gemv_args *all = &p->call.args.gemv;
     const uint64_t x_row = x_row_bytes(&all->shape), out_row = out_row_bytes(&all->shape);
     const uint64_t out_pitch = out_row_pitch(&all->shape);
@@ -90,7 +103,7 @@ static void describe_pass(const lane *l, flight *f, pass *p) {
     int n = 0;
     const job *j;
     DL_FOREACH (f->jobs, j) {
-        const gemv_args *own = &program_of(j)->calls[0].args.gemv;
+        const gemv_args *own = &first_call_of(j)->args.gemv;
         for (int token = 0; token < own->shape.n; token++, n++) {
             p->gather[n] =
                 (copy_span){all->x.data + n * x_row, own->x.data + token * own->x.stride[1], x_row};
@@ -102,20 +115,22 @@ static void describe_pass(const lane *l, flight *f, pass *p) {
 }
 
 /* A pass has no indices, so nothing is ever written to its fault word. */
-static dcd_code enqueue_pass(const scheduler *s, lane *l, const pass *p, const binding *b,
+static dcd_code enqueue_pass(const scheduler *s, lane *l, const pass *p, call_list *product,
                              dcd_error *error) {
     const int tokens = p->call.shape.gemv.n;
+    const launch_site site = {s->api, l->stream, &l->merge->workspace,
+                              l->flights[0].device->faults};
+    int failed_call;
     TRY(s->api->copy_spans(l->stream, p->gather, tokens, error));
-    TRY(plan_launch(s, b, &p->call, l->flights[0].device->faults, error));
+    TRY(call_list_launch(product, &site, &failed_call, error));
     return s->api->copy_spans(l->stream, p->scatter, tokens, error);
 }
 
-/* Takes over the binding, unless the pass could not be recorded. */
-static bool record_pass(scheduler *s, lane *l, const pass *p, binding *b) {
+static bool record_pass(scheduler *s, lane *l, const pass *p, call_list *product) {
     merge_state *m = l->merge;
     backend_graph *graph = NULL;
     if (s->api->capture_begin(l->stream, NULL) != DCD_OK) return false;
-    const dcd_code code = enqueue_pass(s, l, p, b, NULL);
+    const dcd_code code = enqueue_pass(s, l, p, product, NULL);
     if (s->api->capture_end(l->stream, &graph, NULL) != DCD_OK) return false;
     if (code != DCD_OK) {
         s->api->graph_destroy(graph);
@@ -123,7 +138,6 @@ static bool record_pass(scheduler *s, lane *l, const pass *p, binding *b) {
     }
     drop_graph(s, m);
     m->graph = graph;
-    m->graph_binding = b;
     memcpy(&m->recorded, p, sizeof *p);
     return true;
 }
@@ -138,13 +152,17 @@ static dcd_code run_pass(scheduler *s, lane *l, const pass *p, dcd_error *error)
     memcpy(&m->latest, p, sizeof *p);
     if (m->graph && same_bytes(p, &m->recorded))
         return s->api->graph_launch(l->stream, m->graph, error);
-    binding *b;
-    TRY(plan_bind(s, l, &p->call, &b, error));
-    if (m->repeats == REPEATS_TO_RECORD && s->setup.device->graphs && record_pass(s, l, p, b))
+    /* Two clients can name the same memory only if it is published. */
+    planned_call call = {.checked = p->call, .context.constants = SHARED_TENSORS};
+    memcpy(&call.checked.shape, &p->call.shape, sizeof call.checked.shape);
+    call_list product = {.calls = &call, .count = 1};
+    int failed_call;
+    TRY(call_list_plan(&product, &s->plans, &failed_call, error));
+    if (!workspace_holds(&m->workspace, product.needs))
+        TRY(resize_workspace(s, l, workspace_cover(m->workspace.size, product.needs), error));
+    if (m->repeats == REPEATS_TO_RECORD && record_pass(s, l, p, &product))
         return s->api->graph_launch(l->stream, m->graph, error);
-    const dcd_code code = enqueue_pass(s, l, p, b, error);
-    plan_unpin(s, b);
-    return code;
+    return enqueue_pass(s, l, p, &product, error);
 }
 
 static dcd_code launch_pass(scheduler *s, lane *l, flight *f, dcd_error *error) {

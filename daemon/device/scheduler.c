@@ -1,7 +1,10 @@
 /* The device thread's loop: take jobs, poll doorbells and completions, launch, and rest. It spins
  * for a while after the last event, naps while long work runs, and otherwise sleeps. */
-#include "daemon/device/internal.h"
-#include "daemon/log.h"
+#include "daemon/device/scheduler.h"
+
+#include "daemon/device/doorbells.h"
+#include "daemon/device/lanes.h"
+#include "daemon/device/stalls.h"
 #include "proto/layout.h"
 
 #include <poll.h>
@@ -24,27 +27,17 @@ enum {
 #define SLOWEST_GPU_RATE 20.0
 #define SLOWEST_CPU_RATE 0.001
 
-void exit_if_device_lost(dcd_code code, const dcd_error *error) {
-    if (code != DCD_DEVICE_ERROR) return;
-    log_line("the device is lost: %s", error->message);
-    _exit(EXIT_FAILURE);
-}
-
-static void mailbox_put(mailbox *box, job *j) {
-    pthread_mutex_lock(&box->lock);
-    DL_APPEND(box->jobs, j);
-    atomic_store(&box->filled, true);
-    pthread_mutex_unlock(&box->lock);
-}
-
-static job *mailbox_take(mailbox *box) {
-    if (!atomic_load(&box->filled)) return NULL;
-    pthread_mutex_lock(&box->lock);
-    job *jobs = box->jobs;
-    box->jobs = NULL;
-    atomic_store(&box->filled, false);
-    pthread_mutex_unlock(&box->lock);
-    return jobs;
+lane *lane_create(scheduler *s, int slot, int weight, usage *counters) {
+    lane *l = calloc(1, sizeof *l);
+    if (!l) return NULL;
+    l->usage = counters;
+    l->weight = weight;
+    for (int i = 0; i < LANE_DEPTH; i++) {
+        const size_t index = (size_t)slot * LANE_DEPTH + (size_t)i;
+        l->flights[i].host = (report *)s->reports.host + index;
+        l->flights[i].device = (report *)s->reports.device + index;
+    }
+    return l;
 }
 
 static void wake(const scheduler *s) { eventfd_write(s->wake_fd, 1); }
@@ -56,20 +49,15 @@ void scheduler_submit(scheduler *s, job *j) {
 
 job *scheduler_collect(scheduler *s) { return mailbox_take(&s->outbox); }
 
-void job_finish(scheduler *s, job *j) {
-    if (j->kind == JOB_RUN) count_job(s, j);
-    if (j->kind == JOB_RUN && j->doorbell) {
-        doorbell_answer(s, j->doorbell);
-        return;
-    }
-    mailbox_put(&s->outbox, j);
-    s->setup.notify(s->setup.context);
+static void run_errand(job *j, void *context) {
+    lane_run_errand(context, j);
+    scheduler_submit(context, j);
 }
 
 static bool on_cpu(const scheduler *s) { return strcmp(s->api->name, "cpu") == 0; }
 
 static void promise_progress(scheduler *s, uint64_t now) {
-    atomic_store_explicit(&s->progress_due_ns, lanes_due_ns(s, now), memory_order_relaxed);
+    atomic_store_explicit(&s->progress_due_ns, stalls_due_ns(s, now), memory_order_relaxed);
 }
 
 uint64_t scheduler_overdue_ns(const scheduler *s, uint64_t now) {
@@ -128,8 +116,8 @@ static void rest(scheduler *s, uint64_t quiet_us) {
     sleep_for(s, nap_us < LONGEST_NAP_US ? nap_us : LONGEST_NAP_US);
 }
 
-static bool take_jobs(scheduler *s) {
-    job *jobs = mailbox_take(&s->inbox), *j, *next;
+static bool take_jobs(scheduler *s, job *jobs) {
+    job *j, *next;
     DL_FOREACH_SAFE (jobs, j, next) lane_enqueue(s, j);
     return jobs != NULL;
 }
@@ -142,8 +130,8 @@ static void *device_thread(void *argument) {
         const uint64_t now = now_ns();
         const bool draining = atomic_load(&s->draining);
         bool happened = lanes_poll(s, now);
-        happened |= take_jobs(s);
-        if (!draining) happened |= doorbells_poll(s, now);
+        happened |= take_jobs(s, mailbox_take(&s->inbox));
+        if (!draining) happened |= take_jobs(s, doorbells_poll(s, now));
         if (happened) promise_progress(s, now); /* a launch can hang too */
         happened |= lanes_dispatch(s, now);
         if (draining) atomic_store(&s->drained, !s->active);
@@ -167,7 +155,8 @@ void scheduler_drain(scheduler *s) {
 bool scheduler_drained(const scheduler *s) { return atomic_load(&s->drained); }
 
 static void scheduler_free(scheduler *s) {
-    plans_clear(s);
+    errands_stop(&s->errands);
+    planner_destroy(&s->plans);
     if (s->reports.host) s->api->slab_destroy(&s->reports);
     close_fd(&s->epoll_fd);
     close_fd(&s->wake_fd);
@@ -176,6 +165,7 @@ static void scheduler_free(scheduler *s) {
 
 static dcd_code scheduler_open(scheduler *s, dcd_error *error) {
     struct epoll_event event = {.events = EPOLLIN};
+    TRY(errands_start(&s->errands, run_errand, s, error));
     s->epoll_fd = epoll_create1(EPOLL_CLOEXEC);
     s->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (s->epoll_fd < 0 || s->wake_fd < 0 ||
@@ -196,6 +186,9 @@ dcd_code scheduler_start(const scheduler_setup *setup, scheduler **started, dcd_
     s->setup = *setup;
     s->api = setup->api;
     s->slowest_rate = on_cpu(s) ? SLOWEST_CPU_RATE : SLOWEST_GPU_RATE;
+    s->epoll_fd = s->wake_fd = -1;
+    planner_init(&s->plans, s->api, setup->device, setup->settings->max_plans,
+                 &setup->stats->plans);
     pthread_mutex_init(&s->inbox.lock, NULL);
     pthread_mutex_init(&s->outbox.lock, NULL);
     const dcd_code code = scheduler_open(s, error);

@@ -3,7 +3,7 @@
 #ifndef DECODED_DAEMON_DEVICE_USAGE_H
 #define DECODED_DAEMON_DEVICE_USAGE_H
 
-#include "proto/ops/ops.h"
+#include "kernels/program/planner.h"
 
 #include <stdatomic.h>
 
@@ -28,12 +28,13 @@ typedef struct histogram {
     counter sum_ns;
 } histogram;
 
-static inline void observe(histogram *h, uint64_t ns) {
+static inline void observe_many(histogram *h, uint64_t ns, uint64_t times) {
     const uint64_t us = (ns + 999) / 1000;
     const int bucket = us <= 1 ? 0 : 64 - __builtin_clzll(us - 1);
-    count_up(&h->buckets[bucket < HISTOGRAM_BUCKETS ? bucket : HISTOGRAM_BUCKETS - 1], 1);
-    count_up(&h->sum_ns, ns);
+    count_up(&h->buckets[bucket < HISTOGRAM_BUCKETS ? bucket : HISTOGRAM_BUCKETS - 1], times);
+    count_up(&h->sum_ns, ns * times);
 }
+static inline void observe(histogram *h, uint64_t ns) { observe_many(h, ns, 1); }
 
 typedef struct usage {
     counter calls, bytes; /* of calls that ran */
@@ -43,7 +44,8 @@ typedef struct usage {
 
 typedef struct device_stats {
     usage ops[OP_COUNT];
-    counter plan_hits, plan_misses, plan_evictions, plans, workspace_bytes;
+    plan_counts plans;
+    counter workspace_bytes;
     counter merged_passes, merged_calls, doorbell_runs;
 } device_stats;
 

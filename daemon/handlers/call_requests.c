@@ -9,7 +9,7 @@ enum { MAX_STARTED_CALLS = 2 * MAX_CALLS };
 
 typedef struct call_state {
     resolution resolved;
-    program program;
+    call_list list;
     bool is_list;
     copy_span up, down;
 } call_state;
@@ -18,13 +18,13 @@ static void free_call_state(request *r) {
     call_state *state = r->state;
     r->client->holdings->started_calls -= (uint64_t)state->resolved.count;
     resolve_release(&state->resolved);
-    free(state->program.calls);
+    call_list_free(&state->list);
     free(state);
 }
 
 static bool comes_back(const call_state *state, int call, int tensor) {
     return state->resolved.calls[call].wire.tensors[tensor].place == WIRE_INLINE &&
-           (state->program.calls[call].written & 1U << tensor);
+           (state->list.calls[call].checked.written & 1U << tensor);
 }
 
 /* Fills the staged bytes, and sets the copies that take them to the device and back. */
@@ -89,7 +89,7 @@ static dcd_code check_calls(request *r, call_state *state, msgpack_object_array 
     r->client->holdings->started_calls += (uint64_t)res->count;
     TRY(code);
     TRY(staging_take(&r->room, res->inline_bytes, res->staged_bytes, error));
-    return resolve_check(res, staging_at(&r->room, 0).device, &state->program, error);
+    return resolve_list(res, staging_at(&r->room, 0).device, &state->list, error);
 }
 
 static dcd_code start_calls(request *r, msgpack_object_array calls, bool is_list,
@@ -104,7 +104,8 @@ static dcd_code start_calls(request *r, msgpack_object_array calls, bool is_list
     if (code != DCD_OK && is_list) blame_call(state->resolved.failed_call, &r->reply, error);
     TRY(code);
     if (state->resolved.staged_bytes > 0) stage_inline(r, state);
-    r->job.program = &state->program;
+    r->job.calls = &state->list;
+    r->job.on_published_weights = resolve_is_shared_gemv(&state->resolved);
     request_submit(r, JOB_RUN, on_calls_done);
     return DCD_OK;
 }

@@ -37,7 +37,10 @@ static dcd_code locate(resolution *res, resolved_call *rc, int index, dcd_error 
 
     buffer *b;
     TRY(buffer_find(res->services->heap, res->account, tensor->buffer, &b, error));
-    TRY(buffer_check_range(b, tensor->offset, (uint64_t)dcd_layout_span(&tensor->layout), error));
+    const dcd_layout largest = layout_at(&tensor->layout, res->most);
+    TRY(layout_check(&largest, error));
+    TRY(buffer_check_range(b, tensor->offset, (uint64_t)dcd_layout_span(&largest), error));
+    res->may_alias |= b->slab->pool == POOL_IMPORT && !b->slab->by_ipc;
     rc->call.tensors[index].data = buffer_address(b) + tensor->offset;
     if (b->sealed) rc->sealed |= 1U << index;
     return pins_add(res->pins, b, error);
@@ -96,45 +99,65 @@ dcd_code resolve_read(resolution *res, msgpack_object_array calls, const char *f
         resolved_call *rc = &res->calls[i];
         res->failed_call = i;
         if (fields) TRY(wire_only(&calls.ptr[i], fields, error));
-        TRY(wire_read_call(&calls.ptr[i], &rc->wire, error));
+        TRY((res->is_step ? wire_read_open_call : wire_read_call)(&calls.ptr[i], &rc->wire, error));
         TRY(counted(res, rc, locate_all(res, rc, error)));
     }
     res->failed_call = -1;
     return DCD_OK;
 }
 
-static dcd_code check_call(resolved_call *rc, char *inline_base, op_checked *checked,
-                           dcd_error *error) {
+static dcd_code check_writes(const resolved_call *rc, uint32_t written, dcd_error *error) {
+    const uint32_t forbidden = written & rc->sealed;
+    if (!forbidden) return DCD_OK;
+    return fail(error, DCD_DENIED, "%s: is published, and so cannot be written",
+                op_table[rc->call.op].tensors[__builtin_ctz(forbidden)].name);
+}
+
+static dcd_code check_work(const resolution *res, double work, dcd_error *error) {
+    const double most = (double)res->services->settings->max_work;
+    if (work <= most) return DCD_OK;
+    return fail(error, DCD_LIMIT, "this could work through %.3g bytes, and --max-work is %.3g",
+                work, most);
+}
+
+/* Earlier requests may still be running, so only published tensors are constant. */
+static dcd_code add_call(resolved_call *rc, char *inline_base, call_list *list, dcd_error *error) {
     for (int i = 0; i < OP_MAX_TENSORS; i++)
         if (rc->wire.tensors[i].place == WIRE_INLINE)
             rc->call.tensors[i].data = inline_base + rc->wire.tensors[i].offset;
-    TRY(op_check(&rc->call, checked, error));
-    const uint32_t forbidden = checked->written & rc->sealed;
-    if (!forbidden) return DCD_OK;
-    return fail(error, DCD_DENIED, "%s: is published, and so cannot be written",
-                op_table[checked->op].tensors[__builtin_ctz(forbidden)].name);
+    TRY(call_list_add(list, &rc->call, rc->sealed, error));
+    return check_writes(rc, list->calls[list->count - 1].checked.written, error);
 }
 
-dcd_code resolve_check(resolution *res, char *inline_base, program *out, dcd_error *error) {
-    *out = (program){.calls = malloc((res->count ? (size_t)res->count : 1) * sizeof *out->calls)};
-    if (!out->calls) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for the calls");
-    for (; out->count < res->count; out->count++) {
-        resolved_call *rc = &res->calls[out->count];
-        op_checked *checked = &out->calls[out->count];
-        res->failed_call = out->count;
-        TRY(counted(res, rc, check_call(rc, inline_base, checked, error)));
-        if (checked->empty) continue;
-        out->bytes += checked->bytes;
-        out->work += checked->work;
+dcd_code resolve_list(resolution *res, char *inline_base, call_list *out, dcd_error *error) {
+    for (res->failed_call = 0; res->failed_call < res->count; res->failed_call++) {
+        resolved_call *rc = &res->calls[res->failed_call];
+        TRY(counted(res, rc, add_call(rc, inline_base, out, error)));
     }
     res->failed_call = -1;
-    const double most = (double)res->services->settings->max_work;
-    if (out->work > most)
-        return fail(error, DCD_LIMIT, "this could work through %.3g bytes, and --max-work is %.3g",
-                    out->work, most);
+    return check_work(res, out->totals.work, error);
+}
+
+dcd_code resolve_program(resolution *res, program **out, dcd_error *error) {
+    program_call *calls = calloc((size_t)res->count + 1, sizeof *calls);
+    if (!calls) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for the calls");
+    for (int i = 0; i < res->count; i++) calls[i].call = res->calls[i].call;
+    const dcd_code code =
+        program_create(calls, res->count, res->most, out, &res->failed_call, error);
+    if (res->failed_call >= 0) counted(res, &res->calls[res->failed_call], code);
+    TRY(code);
+    for (res->failed_call = 0; res->failed_call < res->count; res->failed_call++) {
+        const int i = res->failed_call;
+        TRY(counted(res, &res->calls[i], check_writes(&res->calls[i], (*out)->written[i], error)));
+        if (res->may_alias) (*out)->constants[i] &= res->calls[i].sealed;
+    }
+    res->failed_call = -1;
+    return check_work(res, (*out)->work, error);
+}
+
+bool resolve_is_shared_gemv(const resolution *res) {
     const resolved_call *only = res->count == 1 ? res->calls : NULL;
-    out->on_published_weights = only && op_is_gemv(only->wire.op) && (only->sealed & 1U << GEMV_W);
-    return DCD_OK;
+    return only && op_is_gemv(only->wire.op) && (only->sealed & 1U << GEMV_W);
 }
 
 void resolve_release(resolution *res) {

@@ -19,19 +19,25 @@ typedef struct resolution {
     const services *services;
     const account *account; /* NULL: a restored step, which may use any buffer */
     pin_list *pins;
+    bool is_step;   /* so extents may be open */
+    dcd_sizes most; /* of those */
 
     resolved_call *calls;
     int count;
     uint64_t inline_bytes, staged_bytes; /* without and with padding */
-    int failed_call;                     /* -1 if no one call is to blame */
+    bool may_alias;  /* a tensor is in an imported descriptor, so it may have another address too */
+    int failed_call; /* -1 if no one call is to blame */
 } resolution;
 
 /* `fields` are those that a call's map may have; NULL if the caller has seen to that. */
 #define CALL_FIELDS "op tensors options"
 dcd_code resolve_read(resolution *res, msgpack_object_array calls, const char *fields,
                       dcd_error *error);
-/* The caller frees `out->calls`, whatever the outcome. */
-dcd_code resolve_check(resolution *res, char *inline_base, program *out, dcd_error *error);
+/* Then one of these. The caller frees `*out`, whatever the outcome. */
+dcd_code resolve_list(resolution *res, char *inline_base, call_list *out, dcd_error *error);
+dcd_code resolve_program(resolution *res, program **out, dcd_error *error);
+/* Whether the one call is a GEMV on published weights. */
+bool resolve_is_shared_gemv(const resolution *res);
 void resolve_release(resolution *res);
 
 /* Makes a failure name its call, in the reply's `call` and in its message. */

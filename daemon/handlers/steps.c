@@ -10,6 +10,7 @@ enum { MAX_PREPARED_CALLS = 1 << 17 };
 
 typedef struct prepared {
     step step;
+    program *program;
     uint64_t id;
     resolution resolved; /* until it is recorded */
     pin_list pins;
@@ -20,16 +21,34 @@ typedef struct prepared {
 static void discard(prepared *p, account *releaser) {
     resolve_release(&p->resolved);
     pins_release(&p->pins, releaser);
-    free(p->step.program.calls);
+    program_free(p->program);
     free(p);
 }
 
 static void discard_state(request *r) { discard(r->state, NULL); }
 
-static dcd_code compile(prepared *p, const wire_value *map, dcd_error *error) {
+static dcd_code read_count(const wire_value *map, const char *key, int32_t *count,
+                           dcd_error *error) {
+    uint64_t given = 0;
+    TRY(wire_get_uint(map, key, WIRE_OPTIONAL, &given, error));
+    if (given > MAX_TOKENS)
+        return fail(error, DCD_LIMIT, "%s: got %" PRIu64 ", and a step may have %d", key, given,
+                    MAX_TOKENS);
+    *count = (int32_t)given;
+    return DCD_OK;
+}
+
+static dcd_code read_sizes(const wire_value *map, dcd_sizes *sizes, dcd_error *error) {
+    TRY(read_count(map, "tokens", &sizes->tokens, error));
+    return read_count(map, "sequences", &sizes->sequences, error);
+}
+
+static dcd_code read_step(prepared *p, const wire_value *map, dcd_error *error) {
     msgpack_object_array calls = {0};
     p->resolved.pins = &p->pins;
     p->resolved.failed_call = -1;
+    p->resolved.is_step = true;
+    TRY(read_sizes(map, &p->resolved.most, error));
     TRY(wire_get_list(map, "calls", WIRE_REQUIRED, &calls, error));
     TRY(resolve_read(&p->resolved, calls, CALL_FIELDS, error));
     for (int call = 0; call < p->resolved.count; call++) {
@@ -43,20 +62,27 @@ static dcd_code compile(prepared *p, const wire_value *map, dcd_error *error) {
                         op_table[wire->op].tensors[i].name);
         }
     }
-    return resolve_check(&p->resolved, NULL, &p->step.program, error);
+    TRY(resolve_program(&p->resolved, &p->program, error));
+    p->step.program = p->program;
+    p->step.on_published_weights = resolve_is_shared_gemv(&p->resolved);
+    const dcd_sizes given = p->resolved.most, used = p->program->most;
+    if (given.tokens == used.tokens && given.sequences == used.sequences) return DCD_OK;
+    return fail(error, DCD_BAD_ARGUMENT,
+                "%s: is given, but no tensor has an extent that follows it",
+                given.tokens != used.tokens ? "tokens" : "sequences");
 }
 
 static void keep(client *c, prepared *p) {
     resolve_release(&p->resolved);
     HASH_ADD(hh, c->holdings->steps, step.number, sizeof p->step.number, p);
-    c->holdings->prepared_calls += (uint64_t)p->step.program.count;
+    c->holdings->prepared_calls += (uint64_t)p->program->count;
 }
 
 static void drop(const services *s, client *c, prepared *p) {
     journal_send(s->journal, FRAME_DELETE, p->id);
     HASH_DEL(c->holdings->steps,
              p); /* NOLINT(clang-analyzer-unix.Malloc): it loses track in uthash */
-    c->holdings->prepared_calls -= (uint64_t)p->step.program.count;
+    c->holdings->prepared_calls -= (uint64_t)p->program->count;
     discard(p, &c->account);
 }
 
@@ -66,6 +92,7 @@ static void record_step(const services *s, const client *c, const prepared *p) {
     record_begin(&record, "step");
     wire_put_uint(&record, "client", c->id);
     wire_put_uint(&record, "number", p->step.number);
+    wire_put_sizes(&record, p->program->most);
     wire_open_list(&record, "calls");
     for (int call = 0; call < p->resolved.count; call++) {
         wire_open_map(&record, NULL);
@@ -100,7 +127,7 @@ dcd_code handle_prepare(request *r, dcd_error *error) {
     if (!p) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a step");
     r->free_state = discard_state;
     p->resolved = (resolution){.services = s, .account = &c->account};
-    const dcd_code code = compile(p, r->fields, error);
+    const dcd_code code = read_step(p, r->fields, error);
     if (code != DCD_OK) blame_call(p->resolved.failed_call, &r->reply, error);
     TRY(code);
     if (c->holdings->prepared_calls + (uint64_t)p->resolved.count > MAX_PREPARED_CALLS)
@@ -114,7 +141,7 @@ dcd_code handle_prepare(request *r, dcd_error *error) {
     return DCD_OK;
 }
 
-dcd_code request_step(const request *r, step **found, dcd_error *error) {
+static dcd_code request_step(const request *r, step **found, dcd_error *error) {
     uint64_t given = 0;
     TRY(wire_get_uint(r->fields, "step", WIRE_REQUIRED, &given, error));
     const uint32_t number = given > UINT32_MAX ? 0 : (uint32_t)given;
@@ -123,6 +150,12 @@ dcd_code request_step(const request *r, step **found, dcd_error *error) {
     if (!p) return fail(error, DCD_BAD_HANDLE, "this client has no step %" PRIu64, given);
     *found = &p->step;
     return DCD_OK;
+}
+
+dcd_code request_run(request *r, dcd_error *error) {
+    TRY(request_step(r, &r->job.step, error));
+    TRY(read_sizes(r->fields, &r->job.sizes, error));
+    return program_require_sizes(r->job.step->program, r->job.sizes, error);
 }
 
 static dcd_code on_removed(request *r, dcd_error *error) {
@@ -155,7 +188,7 @@ dcd_code step_restore(void *context, frame *stored, const wire_value *record, dc
     p->id = stored->key;
     p->step.number = (uint32_t)number;
     p->resolved.services = s;
-    if (compile(p, record, error) != DCD_OK) {
+    if (read_step(p, record, error) != DCD_OK) {
         discard(p, NULL);
         return DCD_BAD_HANDLE; /* its client is told when it runs the step */
     }

@@ -6,9 +6,9 @@
 
 request_handler handle_prepare, handle_release;
 
-/* The step that the request's `step` field names. It stays while the request runs, since releasing
- * it is a barrier. */
-dcd_code request_step(const request *r, step **found, dcd_error *error);
+/* Gives the request's job the step and the sizes that the request names. The step stays while the
+ * request runs, since releasing it is a barrier. */
+dcd_code request_run(request *r, dcd_error *error);
 uint64_t steps_count(const client *c);
 
 /* Once the client's lane is closed. */

@@ -110,7 +110,7 @@ dcd_code handle_read(request *r, dcd_error *error) {
 
 dcd_code handle_run(request *r, dcd_error *error) {
     msgpack_object_array writes = {0}, reads = {0};
-    TRY(request_step(r, &r->job.step, error));
+    TRY(request_run(r, error));
     TRY(request_read_deadline(r, error));
     TRY(wire_get_list(r->fields, "write", WIRE_OPTIONAL, &writes, error));
     TRY(wire_get_list(r->fields, "read", WIRE_OPTIONAL, &reads, error));

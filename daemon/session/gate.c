@@ -12,7 +12,6 @@ void describe_daemon(const heap *h, wire_writer *reply) {
     wire_open_list(reply, "lacks");
     if (!h->device->device_slabs) wire_put_text(reply, NULL, "device_buffers");
     if (!h->device->ipc_imports) wire_put_text(reply, NULL, "ipc_imports");
-    if (!h->device->graphs) wire_put_text(reply, NULL, "graphs");
     wire_close(reply);
     wire_close(reply);
 

@@ -26,7 +26,6 @@ static dcd_code cpu_open(int ordinal, device_info *device, dcd_error *error) {
         .cache_bytes = (uint64_t)MAX(cache, 0),
         .slab_unit = page,
         .device_slabs = true,
-        .graphs = true,
     };
     struct utsname system;
     if (uname(&system) == 0) snprintf(device->arch, sizeof device->arch, "%.31s", system.machine);

@@ -65,7 +65,6 @@ static void describe(int ordinal, const struct cudaDeviceProp *properties, devic
         .slab_unit = slabs ? unit : 2 << 20,
         .ipc_imports = properties->unifiedAddressing,
         .device_slabs = slabs,
-        .graphs = true,
     };
     snprintf(device->name, sizeof device->name, "%.127s", properties->name);
     nvidia_uuid_text(properties->uuid.bytes, device->uuid, sizeof device->uuid);

@@ -98,11 +98,8 @@ static gpu_status pool_create(int ordinal, gpu_pool **pool) {
     const struct cudaMemPoolProps properties = {.allocType = cudaMemAllocationTypePinned,
                                                 .location = {cudaMemLocationTypeDevice, ordinal}};
     cudaMemPool_t created = NULL;
-    uint64_t keep = UINT64_MAX;
     int may_wait = 0;
     cudaError_t status = cudaMemPoolCreate(&created, &properties);
-    if (status == cudaSuccess)
-        status = cudaMemPoolSetAttribute(created, cudaMemPoolAttrReleaseThreshold, &keep);
     if (status == cudaSuccess)
         status =
             cudaMemPoolSetAttribute(created, cudaMemPoolReuseAllowInternalDependencies, &may_wait);

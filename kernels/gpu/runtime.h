@@ -44,7 +44,8 @@ typedef struct gpu_runtime {
     gpu_status (*address_range)(char *address, char **start, uint64_t *size);
     gpu_status (*ipc_close)(char *base);
 
-    /* A pool keeps what is freed into it, and never makes one stream wait for another. */
+    /* A pool gives back what is free in it whenever a stream is waited for, and never makes one
+     * stream wait for another. */
     gpu_status (*pool_create)(int ordinal, gpu_pool **pool);
     gpu_status (*pool_alloc)(gpu_pool *pool, backend_stream *stream, uint64_t bytes, void **memory);
     gpu_status (*pool_free)(backend_stream *stream, void *memory);

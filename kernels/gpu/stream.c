@@ -71,7 +71,6 @@ dcd_code gpu_signal(backend_stream *stream, uint32_t *flag, uint32_t value, dcd_
 
 dcd_code gpu_capture_begin(backend_stream *stream, dcd_error *error) {
     TRY(gpu_enter(error));
-    if (!gpu.info.graphs) return fail(error, DCD_UNSUPPORTED, "%s has no graphs", gpu.info.name);
     return gpu_check(vendor_runtime.capture_begin(stream), "starting a capture", error);
 }
 

@@ -72,7 +72,6 @@ static void describe(int ordinal, const hipDeviceProp_t *properties, device_info
         .memory_bytes = properties->totalGlobalMem,
         .cache_bytes = INFINITY_CACHE,
         .ipc_imports = true,
-        .graphs = true,
     };
     const char *arch = properties->gcnArchName; /* as in gfx942:sramecc+:xnack- */
     snprintf(device->arch, sizeof device->arch, "%.*s", (int)strcspn(arch, ":"), arch);

@@ -49,12 +49,9 @@ static gpu_status ipc_close(char *base) { return cleared(hipIpcCloseMemHandle(ba
 static gpu_status pool_create(int ordinal, gpu_pool **pool) {
     const hipMemPoolProps properties = {.allocType = hipMemAllocationTypePinned,
                                         .location = {hipMemLocationTypeDevice, ordinal}};
-    uint64_t keep = UINT64_MAX;
     int may_wait = 0;
     hipMemPool_t created = NULL;
     hipError_t status = cleared(hipMemPoolCreate(&created, &properties));
-    if (status == hipSuccess)
-        status = cleared(hipMemPoolSetAttribute(created, hipMemPoolAttrReleaseThreshold, &keep));
     if (status == hipSuccess)
         status = cleared(
             hipMemPoolSetAttribute(created, hipMemPoolReuseAllowInternalDependencies, &may_wait));

@@ -1,8 +1,6 @@
-/* libdecoded_kernels: checks a call, finds its plan and launches it on the caller's stream.
- *
- * The workspace is the caller's, so a plan is plain data that no graph points to, and the cache can
- * be emptied at any time. */
+/* libdecoded_kernels: checks a call, finds its plan and launches it on the caller's stream. */
 #include "kernels/library/faults.h"
+#include "kernels/program/calls.h"
 
 #include <decoded/kernels.h>
 #include <inttypes.h>
@@ -10,27 +8,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define HASH_NONFATAL_OOM 1
-#include <uthash.h>
-
-enum { MAX_PLANS = 4096, WORKSPACE_ALIGNMENT = 256 };
-
-typedef struct plan_key {
-    op_id op;
-    op_shape shape;
-} plan_key;
-
-typedef struct cached_plan {
-    plan_key key;
-    op_plan plan;
-    UT_hash_handle hh;
-} cached_plan;
+enum { MAX_PLANS = 4096 };
 
 struct dcd_kernels {
     const backend *api;
     device_info device;
+    planner plans;
+    plan_counts counts;
     pthread_mutex_t lock; /* of what follows */
-    cached_plan *plans;
     fault_table faults;
 };
 
@@ -50,24 +35,15 @@ dcd_code dcd_kernels_open(const char *backend_name, int device, dcd_kernels **ke
         free(made);
         return code;
     }
+    planner_init(&made->plans, made->api, &made->device, MAX_PLANS, &made->counts);
     pthread_mutex_init(&made->lock, NULL);
     *kernels = made;
     return DCD_OK;
 }
 
-static void forget_plans(dcd_kernels *kernels) {
-    cached_plan *each = kernels->plans;
-    HASH_CLEAR(hh, kernels->plans);
-    while (each) {
-        cached_plan *next = each->hh.next;
-        free(each);
-        each = next;
-    }
-}
-
 void dcd_kernels_close(dcd_kernels *kernels) {
     if (!kernels) return;
-    forget_plans(kernels);
+    planner_destroy(&kernels->plans);
     kernels->api->slab_destroy(&kernels->faults.words);
     pthread_mutex_destroy(&kernels->lock);
     free(kernels);
@@ -85,6 +61,7 @@ static dcd_code read_call(const dcd_kernel_call *call, op_call *read, dcd_error 
         read->tensors[index] = (op_tensor){tensor->data, tensor->layout};
     }
     for (const dcd_setting *option = call->options; option && option->name; option++) {
+        if (strcmp(option->name, DCD_CONSTANT_WEIGHTS) == 0 && !option->text) continue;
         TRY(op_find_option(op, option->name, strlen(option->name), &index, error));
         TRY(option->text ? op_set_text(read, index, option->text, strlen(option->text), error)
                          : op_set_number(read, index, option->number, error));
@@ -108,77 +85,50 @@ dcd_code dcd_kernels_output_layout(const dcd_kernel_call *call, const char *argu
     return DCD_OK;
 }
 
-/* A plan that finds no room is made again next time. */
-static void remember_plan(dcd_kernels *kernels, const plan_key *key, const op_plan *plan) {
-    if (HASH_COUNT(kernels->plans) == MAX_PLANS) forget_plans(kernels);
-    cached_plan *cached = calloc(1, sizeof *cached);
-    if (!cached) return;
-    memcpy(&cached->key, key, sizeof *key);
-    cached->plan = *plan;
-    HASH_ADD(hh, kernels->plans, key, sizeof cached->key, cached);
-    if (!cached->hh.tbl) free(cached);
-}
-
-static dcd_code find_plan(dcd_kernels *kernels, const op_checked *call, op_plan *plan,
-                          dcd_error *error) {
-    plan_key key;
-    memset(&key, 0, sizeof key);
-    key.op = call->op;
-    memcpy(&key.shape, &call->shape, sizeof key.shape);
-    const cached_plan *cached;
-    HASH_FIND(hh, kernels->plans, &key, sizeof key, cached);
-    if (cached) {
-        *plan = cached->plan;
-        return DCD_OK;
+/* The call's tensors that it promises are constant. */
+static uint32_t constants_of(const dcd_kernel_call *call, op_id op) {
+    uint32_t constants = 0;
+    for (const dcd_setting *option = call->options; option && option->name; option++) {
+        if (strcmp(option->name, DCD_CONSTANT_WEIGHTS) != 0 || option->number == 0) continue;
+        for (int i = 0; i < op_table[op].tensor_count; i++)
+            if (op_table[op].tensors[i].traits & DCD_TRAIT_WEIGHT) constants |= 1U << i;
     }
-    const op_kernel *kernel = kernels->api->kernels[call->op];
-    if (!kernel)
-        return fail(error, DCD_UNSUPPORTED, "the %s back end has no %s", kernels->api->name,
-                    op_table[call->op].name);
-    TRY(kernel->plan(&kernels->device, &key.shape, plan, error));
-    remember_plan(kernels, &key, plan);
-    return DCD_OK;
+    return constants;
 }
 
-typedef struct launch {
-    op_checked checked;
-    op_plan plan;
-    op_context context;
-} launch;
-
-static dcd_code prepare(dcd_kernels *kernels, const dcd_kernel_call *call, launch *ready,
+static dcd_code prepare(dcd_kernels *kernels, const dcd_kernel_call *call, planned_call *ready,
                         dcd_error *error) {
     REQUIRE(kernels);
     op_call read;
-    *ready = (launch){0};
+    *ready = (planned_call){0};
     TRY(read_call(call, &read, error));
     TRY(op_check(&read, &ready->checked, error));
     for (const dcd_argument *tensor = call->tensors; tensor && tensor->name; tensor++)
         if (!tensor->data && dcd_layout_span(&tensor->layout) > 0)
             return fail(error, DCD_BAD_ARGUMENT, "%s: its data is NULL", tensor->name);
     if (ready->checked.empty) return DCD_OK;
+    ready->context.constants = constants_of(call, read.op);
     pthread_mutex_lock(&kernels->lock);
-    const dcd_code code = find_plan(kernels, &ready->checked, &ready->plan, error);
     ready->context.fault = faults_word(&kernels->faults, &ready->checked);
     pthread_mutex_unlock(&kernels->lock);
-    return code;
+    return planner_find(&kernels->plans, &ready->checked, &ready->plan, error);
 }
 
 /* With room to align it, so that any memory will do. */
-static uint64_t workspace_for(const op_plan *plan) {
+static uint64_t bytes_for(const op_plan *plan) {
     return plan->workspace_bytes ? plan->workspace_bytes + WORKSPACE_ALIGNMENT : 0;
 }
 
 dcd_code dcd_kernels_workspace(dcd_kernels *kernels, const dcd_kernel_call *call, uint64_t *bytes,
                                dcd_error *error) {
     REQUIRE(bytes);
-    launch ready;
+    planned_call ready;
     TRY(prepare(kernels, call, &ready, error));
-    *bytes = workspace_for(&ready.plan);
+    *bytes = bytes_for(&ready.plan);
     return DCD_OK;
 }
 
-static dcd_code enqueue(const backend *api, const launch *ready, dcd_error *error) {
+static dcd_code enqueue(const backend *api, const planned_call *ready, dcd_error *error) {
     const op_plan *plan = &ready->plan;
     TRY(api->zero(ready->context.stream, ready->context.workspace, plan->zeroed_bytes, error));
     return api->kernels[ready->checked.op]->launch(plan, &ready->checked.args, &ready->context,
@@ -186,7 +136,7 @@ static dcd_code enqueue(const backend *api, const launch *ready, dcd_error *erro
 }
 
 /* A stream for each call lets threads run side by side, and works in a forked child. */
-static dcd_code run_on_cpu(const backend *api, launch *ready, dcd_error *error) {
+static dcd_code run_on_cpu(const backend *api, planned_call *ready, dcd_error *error) {
     TRY(api->stream_create(&ready->context.stream, error));
     const dcd_code code = enqueue(api, ready, error);
     api->stream_destroy(ready->context.stream);
@@ -195,10 +145,10 @@ static dcd_code run_on_cpu(const backend *api, launch *ready, dcd_error *error) 
 
 dcd_code dcd_kernels_launch(dcd_kernels *kernels, const dcd_kernel_call *call, void *stream,
                             void *workspace, uint64_t workspace_bytes, dcd_error *error) {
-    launch ready;
+    planned_call ready;
     TRY(prepare(kernels, call, &ready, error));
     if (ready.checked.empty) return DCD_OK;
-    const uint64_t needed = workspace_for(&ready.plan), given = workspace ? workspace_bytes : 0;
+    const uint64_t needed = bytes_for(&ready.plan), given = workspace ? workspace_bytes : 0;
     if (given < needed)
         return fail(error, DCD_BAD_ARGUMENT, "workspace: got %" PRIu64 " bytes, needs %" PRIu64,
                     given, needed);

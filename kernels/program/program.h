@@ -39,6 +39,8 @@ void program_free(program *p); /* NULL is fine */
 
 /* bad_argument unless each open count is from 0 to its largest, and any other is 0. */
 dcd_code program_check_sizes(const program *p, dcd_sizes sizes, dcd_error *error);
+/* The same, and no open count may be 0, which is how a caller's mistake of leaving it out looks. */
+dcd_code program_require_sizes(const program *p, dcd_sizes sizes, dcd_error *error);
 
 /* One call at those sizes, with the temporaries starting at `temporaries`. NULL stands for an
  * address at which nothing else lies, for a call that will not be launched. */

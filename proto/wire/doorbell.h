@@ -10,6 +10,7 @@ enum { DOORBELL_BYTES = 4096, DOORBELL_CODE_SIZE = 32 };
 
 typedef struct doorbell_page {
     _Atomic uint32_t step, waiting, deadline_us, polled;
+    _Atomic int32_t tokens, sequences; /* of an open step */
     _Alignas(64) _Atomic uint32_t asleep;
     _Atomic uint32_t started;
     _Alignas(64) _Atomic uint32_t queue_ns;

@@ -23,7 +23,8 @@ static dcd_code read_dims(msgpack_object_array list, const char *key, int64_t *d
     return DCD_OK;
 }
 
-dcd_code wire_read_layout(const wire_value *map, dcd_layout *layout, dcd_error *error) {
+static dcd_code read_layout(const wire_value *map, bool open, dcd_layout *layout,
+                            dcd_error *error) {
     wire_bytes name = {"", 0};
     msgpack_object_array shape = {0}, strides = {0};
     int64_t dims[DCD_MAX_DIMS] = {0};
@@ -41,10 +42,15 @@ dcd_code wire_read_layout(const wire_value *map, dcd_layout *layout, dcd_error *
                         shape.size);
         TRY(read_dims(strides, "strides", layout->strides, error));
     }
-    return layout_check(layout, error);
+    return (open ? layout_check_open : layout_check)(layout, error);
 }
 
-dcd_code wire_read_tensor(const wire_value *value, wire_tensor *tensor, dcd_error *error) {
+dcd_code wire_read_layout(const wire_value *map, dcd_layout *layout, dcd_error *error) {
+    return read_layout(map, false, layout, error);
+}
+
+static dcd_code read_tensor(const wire_value *value, bool open, wire_tensor *tensor,
+                            dcd_error *error) {
     *tensor = (wire_tensor){0};
     if (wire_find(value, "name")) {
         tensor->place = WIRE_NAME;
@@ -56,7 +62,7 @@ dcd_code wire_read_tensor(const wire_value *value, wire_tensor *tensor, dcd_erro
         TRY(wire_only(value, "buffer dtype shape offset strides", error));
         TRY(wire_get_uint(value, "buffer", WIRE_REQUIRED, &tensor->buffer, error));
         TRY(wire_get_uint(value, "offset", WIRE_OPTIONAL, &tensor->offset, error));
-        return wire_read_layout(value, &tensor->layout, error);
+        return read_layout(value, open, &tensor->layout, error);
     }
     tensor->place = WIRE_INLINE;
     TRY(wire_only(value, "dtype shape data", error));
@@ -70,6 +76,10 @@ dcd_code wire_read_tensor(const wire_value *value, wire_tensor *tensor, dcd_erro
     return DCD_OK;
 }
 
+dcd_code wire_read_tensor(const wire_value *value, wire_tensor *tensor, dcd_error *error) {
+    return read_tensor(value, false, tensor, error);
+}
+
 static void put_dims(wire_writer *writer, const char *key, int ndim, const int64_t *dims) {
     wire_open_list(writer, key);
     for (int axis = 0; axis < ndim; axis++) wire_put_int(writer, NULL, dims[axis]);
@@ -79,7 +89,8 @@ static void put_dims(wire_writer *writer, const char *key, int ndim, const int64
 void wire_put_layout(wire_writer *writer, const dcd_layout *layout) {
     wire_put_text(writer, "dtype", dcd_dtype_name(layout->dtype));
     put_dims(writer, "shape", layout->ndim, layout->shape);
-    if (!layout_is_dense(layout)) put_dims(writer, "strides", layout->ndim, layout->strides);
+    if (layout_is_open(layout) || !layout_is_dense(layout))
+        put_dims(writer, "strides", layout->ndim, layout->strides);
 }
 
 void wire_put_tensor(wire_writer *writer, const char *key, const wire_tensor *tensor) {
@@ -100,7 +111,7 @@ void wire_put_tensor(wire_writer *writer, const char *key, const wire_tensor *te
     wire_close(writer);
 }
 
-static dcd_code read_tensors(const wire_value *map, wire_call *call, dcd_error *error) {
+static dcd_code read_tensors(const wire_value *map, bool open, wire_call *call, dcd_error *error) {
     for (uint32_t i = 0; i < map->via.map.size; i++) {
         const msgpack_object_kv *entry = &map->via.map.ptr[i];
         const wire_bytes name = wire_key(entry);
@@ -109,7 +120,7 @@ static dcd_code read_tensors(const wire_value *map, wire_call *call, dcd_error *
         if (entry->val.type == MSGPACK_OBJECT_NIL) continue;
         if (call->tensors[index].place != WIRE_ABSENT)
             return fail(error, DCD_BAD_MESSAGE, "tensor '%.*s' is given twice", WIRE_QUOTE(name));
-        const dcd_code code = wire_read_tensor(&entry->val, &call->tensors[index], error);
+        const dcd_code code = read_tensor(&entry->val, open, &call->tensors[index], error);
         if (code != DCD_OK) {
             error_prefix(error, "%.*s", WIRE_QUOTE(name));
             return code;
@@ -143,7 +154,7 @@ static dcd_code read_option(const msgpack_object_kv *entry, op_call *call, dcd_e
     }
 }
 
-dcd_code wire_read_call(const wire_value *map, wire_call *call, dcd_error *error) {
+static dcd_code read_call(const wire_value *map, bool open, wire_call *call, dcd_error *error) {
     static const wire_value empty = {.type = MSGPACK_OBJECT_MAP};
     const wire_value *tensors = &empty, *options = &empty;
     wire_bytes op = {"", 0};
@@ -152,7 +163,7 @@ dcd_code wire_read_call(const wire_value *map, wire_call *call, dcd_error *error
     TRY(wire_get_map(map, "options", WIRE_OPTIONAL, &options, error));
     memset(call, 0, sizeof *call);
     TRY(op_find(op.data, op.size, &call->op, error));
-    TRY(read_tensors(tensors, call, error));
+    TRY(read_tensors(tensors, open, call, error));
 
     op_call settings;
     op_call_init(&settings, call->op);
@@ -160,6 +171,19 @@ dcd_code wire_read_call(const wire_value *map, wire_call *call, dcd_error *error
         TRY(read_option(&options->via.map.ptr[i], &settings, error));
     memcpy(call->options, settings.options, sizeof call->options);
     return DCD_OK;
+}
+
+dcd_code wire_read_call(const wire_value *map, wire_call *call, dcd_error *error) {
+    return read_call(map, false, call, error);
+}
+
+dcd_code wire_read_open_call(const wire_value *map, wire_call *call, dcd_error *error) {
+    return read_call(map, true, call, error);
+}
+
+void wire_put_sizes(wire_writer *writer, dcd_sizes sizes) {
+    if (sizes.tokens) wire_put_int(writer, "tokens", sizes.tokens);
+    if (sizes.sequences) wire_put_int(writer, "sequences", sizes.sequences);
 }
 
 void wire_put_call(wire_writer *writer, const wire_call *call) {

@@ -30,7 +30,11 @@ dcd_code wire_read_layout(const wire_value *map, dcd_layout *layout, dcd_error *
 
 /* The fields `op`, `tensors` and `options` of `map`; the caller sees to any others. */
 dcd_code wire_read_call(const wire_value *map, wire_call *call, dcd_error *error);
-/* Those fields, into the open map. Options at their defaults are left out. */
+/* The same for a step, whose tensors in buffers may have open extents. */
+dcd_code wire_read_open_call(const wire_value *map, wire_call *call, dcd_error *error);
+/* The fields `tokens` and `sequences`, unless they are 0. */
+void wire_put_sizes(wire_writer *writer, dcd_sizes sizes);
+/* A call's fields, into the open map. Options at their defaults are left out. */
 void wire_put_call(wire_writer *writer, const wire_call *call);
 
 #endif

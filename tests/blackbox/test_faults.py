@@ -106,14 +106,3 @@ def test_a_closed_client_keeps_only_what_its_work_in_flight_uses(start_faulty, t
         (tmp_path / "hang").unlink()
         eventually(lambda: holdings(daemon) == (0, 0, 0))
         assert daemon.stats()["epoch"] == 1
-
-
-def test_without_graphs_the_hello_says_so_and_steps_still_run(start_faulty, tmp_path):
-    (tmp_path / "old").touch()
-    with Client(start_faulty().url) as client:
-        assert client.hello["device"]["lacks"] == ["ipc_imports", "graphs"]
-        counter = Counter(client)
-        step = client.ask("prepare", calls=counter.calls)["step"]
-        for _ in range(3):
-            client.ask("run", step=step)
-        assert counter.read() == 3

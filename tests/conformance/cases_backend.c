@@ -157,10 +157,6 @@ static void *work_elsewhere(void *argument) {
 static void graphs(rig *r) {
     backend_graph *graph = NULL;
     pthread_t thread;
-    if (!r->t->runner->device->graphs) {
-        skip(r->t, "this runtime has no graphs");
-        return;
-    }
     DO(r, copy, r->stream, r->device.device, r->sent, BYTES);
     DO(r, stream_wait, r->stream);
     memset(r->host.host, 0, BYTES);

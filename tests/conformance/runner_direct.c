@@ -197,7 +197,7 @@ static dcd_code enqueue(direct_runner *r, const job *work, dcd_error *error) {
     TRY((r->isolated ? place_blocks : place_whole)(r, work->memory, error));
     TRY(prepare(r, work, error));
     TRY(transfer(r, work->memory, NULL, error));
-    TRY((work->recorded && r->device.graphs ? replay : launch)(r, work->count, error));
+    TRY((work->recorded ? replay : launch)(r, work->count, error));
     return transfer(r, work->memory, work->result, error);
 }
 

@@ -34,6 +34,11 @@ typedef struct dcd_setting {
     double number;
 } dcd_setting;
 
+/* An option of every op, as in {DCD_CONSTANT_WEIGHTS, NULL, 1}. It promises that no kernel that is
+ * still on the stream writes the call's weights (its tensors with DCD_TRAIT_WEIGHT). The call then
+ * loads them while the kernel before it runs, which saves a microsecond or two. */
+#define DCD_CONSTANT_WEIGHTS "constant_weights"
+
 /* Each list ends at an entry with no name, and may be NULL. Nothing here outlives a function. */
 typedef struct dcd_kernel_call {
     const char *op;
@@ -51,7 +56,16 @@ dcd_code dcd_kernels_workspace(dcd_kernels *kernels, const dcd_kernel_call *call
 
 /* Puts the call on `stream` (a cudaStream_t or hipStream_t) and returns. It allocates no device
  * memory and never waits, so a graph can capture it. `workspace` may hold anything, and is free
- * again for later work on that stream. The CPU back end ignores `stream` and returns when done. */
+ * again for later work on that stream. The CPU back end ignores `stream` and returns when done.
+ *
+ * With CUDA every kernel here is a programmatic dependent launch, and lets the next kernel start
+ * before it has waited itself. Ordinary launches, copies and events around it see stream order.
+ * A dependent launch of your own that follows may assume this much:
+ *   - Before its cudaGridDependencySynchronize(), this call and any number of calls before it may
+ *     still be running. It may write nothing that they use, and read nothing that they write.
+ *   - After it, they have all ended and their results are visible.
+ * A kernel of your own that comes first may trigger its completion at any time. If it is itself a
+ * dependent launch it must synchronise before it exits, since a call waits only for it. */
 dcd_code dcd_kernels_launch(dcd_kernels *kernels, const dcd_kernel_call *call, void *stream,
                             void *workspace, uint64_t workspace_bytes, dcd_error *error);
 
