@@ -18,6 +18,16 @@ static inline uint64_t largest_request(const client_limits *limits) {
                                                        : limits->queue_bytes;
 }
 
+enum { TRANSFER_WINDOWS = 8 };
+
+/* Memory that large transfers pass through, one at a time; transfers.c. It is made when first
+ * needed, and goes with the client. */
+typedef struct transfer_window {
+    atomic_bool taken;
+    uint64_t buffer;
+    void *address;
+} transfer_window;
+
 struct dcd_client {
     /* Fixed once dcd_connect has returned. */
     url_text url;
@@ -50,6 +60,8 @@ struct dcd_client {
     pthread_mutex_t mapping_lock;
     struct mapped_buffer *mapped_buffers;
     struct mapped_slab *mapped_slabs;
+
+    transfer_window windows[TRANSFER_WINDOWS];
 
     pthread_mutex_t publishing; /* a publish in several messages must not meet another */
 };

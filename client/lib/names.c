@@ -2,8 +2,19 @@
 #include "client/lib/call.h"
 #include "client/lib/request.h"
 
-/* The most that one tensor adds to a publish. */
-enum { ENTRY_BYTES = 512, ENTRY_VALUES = 32 };
+#include <stdio.h>
+
+/* The most that one entry adds to a publish, and how many make a piece that is quick to read. */
+enum { ENTRY_BYTES = 512 + DCD_MESSAGE_SIZE, PIECE_ENTRIES = 4096 };
+
+/* Its entries are the tensors, and then the refusals. */
+typedef struct publication {
+    const char *const *names;
+    const dcd_tensor *tensors;
+    const dcd_refusal *refusals;
+    size_t tensor_count, count;
+    unsigned flags;
+} publication;
 
 static dcd_code check_names(const char *const *names, size_t count, dcd_error *error) {
     if (count > 0) REQUIRE(names);
@@ -11,68 +22,92 @@ static dcd_code check_names(const char *const *names, size_t count, dcd_error *e
     return DCD_OK;
 }
 
-static dcd_code check_tensors(const char *const *names, const dcd_tensor *tensors, size_t count,
-                              dcd_error *error) {
-    if (count > 0) REQUIRE(tensors);
-    for (size_t i = 0; i < count; i++) {
+static dcd_code check_publication(const publication *p, dcd_error *error) {
+    if (p->flags & ~(unsigned)(DCD_PUBLISH_REPLACE | DCD_PUBLISH_MAPPABLE))
+        return fail(error, DCD_UNSUPPORTED, "unknown flags in %#x", p->flags);
+    TRY(check_names(p->names, p->tensor_count, error));
+    for (size_t i = 0; i < p->tensor_count; i++) {
         wire_tensor wire;
-        const dcd_code code = tensor_to_wire(&tensors[i], &wire, error);
+        const dcd_code code = tensor_to_wire(&p->tensors[i], &wire, error);
         if (code == DCD_OK) continue;
-        error_prefix(error, "%s", names[i]);
+        error_prefix(error, "%s", p->names[i]);
         return code;
+    }
+    for (size_t i = 0; i < p->count - p->tensor_count; i++) {
+        const dcd_refusal *refusal = &p->refusals[i];
+        TRY(check_published_name(refusal->name, error));
+        REQUIRE(refusal->cause);
     }
     return DCD_OK;
 }
 
-/* Sends as many tensors from `*next` on as one message holds. */
-static dcd_code publish_part(dcd_client *client, const char *const *names,
-                             const dcd_tensor *tensors, size_t count, unsigned flags, size_t *next,
-                             dcd_error *error) {
+static void put_entry(wire_writer *message, const publication *p, size_t entry) {
+    if (entry >= p->tensor_count) {
+        const dcd_refusal *refusal = &p->refusals[entry - p->tensor_count];
+        char cause[DCD_MESSAGE_SIZE];
+        snprintf(cause, sizeof cause, "%s", refusal->cause);
+        wire_put_text(message, refusal->name, cause);
+        return;
+    }
+    wire_tensor wire;
+    if (tensor_to_wire(&p->tensors[entry], &wire, NULL) == DCD_OK)
+        wire_put_tensor(message, p->names[entry], &wire);
+}
+
+/* Sends as many entries from `*next` on as make a piece. */
+static dcd_code publish_piece(dcd_client *client, const publication *p, size_t *next,
+                              dcd_error *error) {
     const client_limits limits = client_limits_now(client);
-    const size_t room = largest_request(&limits);
+    const size_t room = largest_request(&limits) - ENTRY_BYTES - ENVELOPE_BYTES;
     const size_t first = *next;
     dcd_request *request;
     TRY(request_begin(client, "publish", &request, error));
     wire_writer *message = &request->message;
-    wire_open_map(message, "tensors");
-    for (; *next < count && *next - first < WIRE_MAX_VALUES / ENTRY_VALUES; ++*next) {
-        if (message->buffer.size + ENTRY_BYTES + ENVELOPE_BYTES > room) break;
-        wire_tensor wire;
-        if (tensor_to_wire(&tensors[*next], &wire, NULL) == DCD_OK)
-            wire_put_tensor(message, names[*next], &wire);
+    for (int refused = 0; refused < 2; refused++) {
+        const size_t end = refused ? p->count : p->tensor_count;
+        wire_open_map(message, refused ? "refused" : "tensors");
+        for (; *next < end && *next - first < PIECE_ENTRIES && message->buffer.size < room; ++*next)
+            put_entry(message, p, *next);
+        wire_close(message);
+        if (*next < end || end == p->count) break;
     }
-    wire_close(message);
-    if (flags & DCD_PUBLISH_REPLACE) wire_put_bool(message, "replace", true);
-    if (flags & DCD_PUBLISH_MAPPABLE) wire_put_bool(message, "mappable", true);
-    if (*next < count) wire_put_bool(message, "more", true);
+    if (p->flags & DCD_PUBLISH_REPLACE) wire_put_bool(message, "replace", true);
+    if (p->flags & DCD_PUBLISH_MAPPABLE) wire_put_bool(message, "mappable", true);
+    if (*next < p->count) wire_put_bool(message, "more", true);
     if (first > 0) wire_put_uint(message, "staged", first);
     return request_complete(request, error);
 }
 
-/* `*accepted` counts the tensors of the parts that the daemon took. */
-static dcd_code publish_parts(dcd_client *client, const char *const *names,
-                              const dcd_tensor *tensors, size_t count, unsigned flags,
-                              size_t *accepted, dcd_error *error) {
+/* `*accepted` counts the entries of the pieces that the daemon took. */
+static dcd_code publish_pieces(dcd_client *client, const publication *p, size_t *accepted,
+                               dcd_error *error) {
     *accepted = 0;
-    for (size_t next = 0; next < count; *accepted = next)
-        TRY(publish_part(client, names, tensors, count, flags, &next, error));
+    for (size_t next = 0; next < p->count; *accepted = next)
+        TRY(publish_piece(client, p, &next, error));
     return DCD_OK;
+}
+
+dcd_code dcd_publish_with_refusals(dcd_client *client, const char *const *names,
+                                   const dcd_tensor *tensors, size_t count,
+                                   const dcd_refusal *refusals, size_t refusal_count,
+                                   unsigned flags, dcd_error *error) {
+    const publication p = {names, tensors, refusals, count, count + refusal_count, flags};
+    TRY(client_check(client, error));
+    if (count > 0) REQUIRE(tensors);
+    if (refusal_count > 0) REQUIRE(refusals);
+    TRY(check_publication(&p, error));
+    size_t accepted;
+    pthread_mutex_lock(&client->publishing);
+    dcd_code code = publish_pieces(client, &p, &accepted, error);
+    if (code == DCD_BAD_ARGUMENT && accepted > 0) /* a new engine lacks the earlier pieces */
+        code = publish_pieces(client, &p, &accepted, error);
+    pthread_mutex_unlock(&client->publishing);
+    return code;
 }
 
 dcd_code dcd_publish(dcd_client *client, const char *const *names, const dcd_tensor *tensors,
                      size_t count, unsigned flags, dcd_error *error) {
-    TRY(client_check(client, error));
-    if (flags & ~(unsigned)(DCD_PUBLISH_REPLACE | DCD_PUBLISH_MAPPABLE))
-        return fail(error, DCD_UNSUPPORTED, "unknown flags in %#x", flags);
-    TRY(check_names(names, count, error));
-    TRY(check_tensors(names, tensors, count, error));
-    size_t accepted;
-    pthread_mutex_lock(&client->publishing);
-    dcd_code code = publish_parts(client, names, tensors, count, flags, &accepted, error);
-    if (code == DCD_BAD_ARGUMENT && accepted > 0) /* a new engine does not have the earlier parts */
-        code = publish_parts(client, names, tensors, count, flags, &accepted, error);
-    pthread_mutex_unlock(&client->publishing);
-    return code;
+    return dcd_publish_with_refusals(client, names, tensors, count, NULL, 0, flags, error);
 }
 
 static dcd_code read_found(const wire_value *reply, dcd_tensor *tensor, dcd_error *error) {
@@ -109,13 +144,13 @@ dcd_code dcd_remove(dcd_client *client, const char *const *names, size_t count, 
 typedef struct listing {
     dcd_visitor *visit;
     void *context;
-    char last[WIRE_MAX_NAME + 1];
+    char last[WIRE_MAX_NAME + 1], refusal[DCD_MESSAGE_SIZE];
     bool more;
 } listing;
 
 static dcd_code read_entry(const wire_value *map, listing *list, dcd_entry *entry,
                            dcd_error *error) {
-    wire_bytes name = {"", 0};
+    wire_bytes name = {"", 0}, cause = {0};
     uint64_t uid = UINT64_MAX;
     TRY(wire_get_text(map, "name", WIRE_REQUIRED, &name, error));
     if (name.size > WIRE_MAX_NAME)
@@ -123,6 +158,10 @@ static dcd_code read_entry(const wire_value *map, listing *list, dcd_entry *entr
     memcpy(list->last, name.data, name.size);
     list->last[name.size] = '\0';
     entry->name = list->last;
+    wire_get_text(map, "refused", WIRE_OPTIONAL, &cause, NULL);
+    if (cause.data)
+        snprintf(list->refusal, sizeof list->refusal, "%.*s", (int)cause.size, cause.data);
+    entry->refusal = cause.data ? list->refusal : NULL;
     wire_get_uint(map, "uid", WIRE_OPTIONAL, &uid, NULL);
     entry->uid = uid < UINT32_MAX ? (int64_t)uid : -1;
     TRY(wire_get_uint(map, "bytes", WIRE_REQUIRED, &entry->bytes, error));

@@ -144,8 +144,8 @@ static void put_memory(page *p, const services *s) {
     single(p, "published_bytes", s->heap->published_bytes, "Memory of published tensors.");
     single(p, "workspace_bytes", count_of(&s->device_stats->workspace_bytes),
            "Device memory that kernels work in.");
-    single(p, "slabs", HASH_COUNT(s->heap->slabs), "Allocations, each a file descriptor.");
-    single(p, "buffers", HASH_COUNT(s->heap->buffers), "Buffers of all clients.");
+    single(p, "slabs", s->heap->slab_count, "Allocations, each a file descriptor.");
+    single(p, "buffers", s->heap->buffer_count, "Buffers of all clients.");
     single(p, "names", HASH_COUNT(s->names->all), "Published names.");
 }
 

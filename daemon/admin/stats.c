@@ -59,10 +59,11 @@ static void put_memory(const services *s, wire_writer *reply) {
     wire_open_map(reply, "memory");
     wire_put_uint(reply, "device_bytes", heap_device_bytes(s->heap));
     wire_put_uint(reply, "host_bytes", s->heap->pool_bytes[POOL_HOST]);
+    wire_put_uint(reply, "transfer_bytes", s->heap->pool_bytes[POOL_TRANSFER]);
     wire_put_uint(reply, "published_bytes", s->heap->published_bytes);
     wire_put_uint(reply, "workspace_bytes", count_of(&s->device_stats->workspace_bytes));
-    wire_put_uint(reply, "slabs", HASH_COUNT(s->heap->slabs) + s->heap->slabs_releasing);
-    wire_put_uint(reply, "buffers", HASH_COUNT(s->heap->buffers));
+    wire_put_uint(reply, "slabs", s->heap->slab_count);
+    wire_put_uint(reply, "buffers", s->heap->buffer_count);
     wire_put_uint(reply, "names", HASH_COUNT(s->names->all));
     wire_close(reply);
 }

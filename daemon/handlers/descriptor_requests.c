@@ -11,7 +11,9 @@ static const char *const kinds[] = {"device", "memfd", NULL}; /* by memory_kind 
 
 static dcd_code check_mappable(const client *c, const buffer *b, dcd_error *error) {
     const pool from = b->slab->pool;
-    if (b->owner == &c->account && (from == POOL_DEVICE || from == POOL_HOST)) return DCD_OK;
+    if (b->owner == &c->account &&
+        (from == POOL_DEVICE || from == POOL_HOST || from == POOL_TRANSFER))
+        return DCD_OK;
     if (from == POOL_MAPPABLE_WEIGHTS && b->sealed && b->publisher == c->who.uid) return DCD_OK;
     return fail(error, DCD_DENIED,
                 "buffer %" PRIu64 " cannot be mapped: only a client's own device and host buffers "

@@ -27,13 +27,18 @@ static dcd_code make_ready(request *r, buffer *reserved, dcd_error *error) {
 }
 
 dcd_code handle_alloc(request *r, dcd_error *error) {
-    static const char *const pools[] = {"device", "host", "weights", "mappable_weights", NULL};
+    static const char *const kinds[] = {"device",           "host",     "weights",
+                                        "mappable_weights", "transfer", NULL};
+    static const pool pools[] = {POOL_DEVICE, POOL_HOST, POOL_WEIGHTS, POOL_MAPPABLE_WEIGHTS,
+                                 POOL_TRANSFER};
     uint64_t size = 0;
-    int from = POOL_DEVICE;
+    int kind = 0;
     buffer *b;
     TRY(wire_get_uint(r->fields, "size", WIRE_REQUIRED, &size, error));
-    TRY(wire_get_choice(r->fields, "memory", WIRE_OPTIONAL, pools, &from, error));
-    TRY(buffer_reserve(&r->client->account, (pool)from, size, &b, error));
+    TRY(wire_get_choice(r->fields, "memory", WIRE_OPTIONAL, kinds, &kind, error));
+    const pool from = pools[kind];
+    if (from == POOL_TRANSFER) TRY(request_must_be_local(r, "transfer buffers", error));
+    TRY(buffer_reserve(&r->client->account, from, size, &b, error));
     return make_ready(r, b, error);
 }
 

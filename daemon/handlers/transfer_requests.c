@@ -1,5 +1,5 @@
-/* The bytes pass through the pinned staging memory, on the client's lane, so they keep their place
- * in order. */
+/* The bytes pass through the pinned staging memory, or the client's own `via`. They are copied on
+ * the client's lane, so they keep their place in order. */
 #include "daemon/handlers/transfer_requests.h"
 
 #include "daemon/handlers/resolve.h"
@@ -16,25 +16,34 @@ typedef struct transfers {
 
 static void free_transfers(request *r) { free(r->state); }
 
-/* Sets the span's side that is in the buffer. A write's `src` is its data in the message. */
-static dcd_code read_span(request *r, const wire_value *map, bool is_write, copy_span *span,
-                          dcd_error *error) {
+/* The address of `size` bytes at the map's `buffer` and `offset`, which are pinned. */
+static dcd_code locate_bytes(request *r, const wire_value *map, uint64_t size, bool is_write,
+                             char **address, dcd_error *error) {
     uint64_t handle = 0, offset = 0;
-    wire_bytes data = {"", 0};
     buffer *b;
     TRY(wire_get_uint(map, "buffer", WIRE_REQUIRED, &handle, error));
     TRY(wire_get_uint(map, "offset", WIRE_OPTIONAL, &offset, error));
-    if (is_write) TRY(wire_get_bytes(map, "data", WIRE_REQUIRED, &data, error));
-    span->bytes = data.size;
-    if (!is_write) TRY(wire_get_uint(map, "size", WIRE_REQUIRED, &span->bytes, error));
     TRY(buffer_find(r->services->heap, &r->client->account, handle, &b, error));
-    TRY(buffer_check_range(b, offset, span->bytes, error));
+    TRY(buffer_check_range(b, offset, size, error));
     if (is_write && b->sealed)
         return fail(error, DCD_DENIED, "buffer %" PRIu64 " is published, and so cannot be written",
                     handle);
-    span->src = is_write ? data.data : buffer_address(b) + offset;
-    span->dst = is_write ? buffer_address(b) + offset : NULL;
+    *address = buffer_address(b) + offset;
     return pins_add(&r->pins, b, error);
+}
+
+/* Sets the span's side that is in the buffer. A write's `src` is its data in the message. */
+static dcd_code read_span(request *r, const wire_value *map, bool is_write, copy_span *span,
+                          dcd_error *error) {
+    wire_bytes data = {"", 0};
+    char *address;
+    if (is_write) TRY(wire_get_bytes(map, "data", WIRE_REQUIRED, &data, error));
+    span->bytes = data.size;
+    if (!is_write) TRY(wire_get_uint(map, "size", WIRE_REQUIRED, &span->bytes, error));
+    TRY(locate_bytes(r, map, span->bytes, is_write, &address, error));
+    span->src = is_write ? data.data : address;
+    span->dst = is_write ? address : NULL;
+    return DCD_OK;
 }
 
 static dcd_code on_transfers_done(request *r, dcd_error *error) {
@@ -98,12 +107,41 @@ static dcd_code start_transfers(request *r, msgpack_object_array writes, msgpack
     return DCD_OK;
 }
 
+static dcd_code start_via(request *r, bool is_write, dcd_error *error) {
+    uint64_t size = 0, handle = 0, offset = 0;
+    char *address;
+    buffer *via;
+    TRY(wire_only(r->fields, "type token seq buffer offset size via via_offset", error));
+    TRY(wire_get_uint(r->fields, "size", WIRE_REQUIRED, &size, error));
+    TRY(wire_get_uint(r->fields, "via", WIRE_REQUIRED, &handle, error));
+    TRY(wire_get_uint(r->fields, "via_offset", WIRE_OPTIONAL, &offset, error));
+    TRY(locate_bytes(r, r->fields, size, is_write, &address, error));
+    TRY(buffer_find(r->services->heap, &r->client->account, handle, &via, error));
+    if (via->slab->pool != POOL_TRANSFER || via == r->pins.buffers[0])
+        return fail(error, DCD_BAD_ARGUMENT, "via: needs another buffer, of transfer memory");
+    TRY(buffer_check_range(via, offset, size, error));
+    TRY(pins_add(&r->pins, via, error));
+
+    copy_span *span = r->state = malloc(sizeof *span);
+    if (!span) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a request");
+    r->free_state = free_transfers;
+    char *shared = buffer_address(via) + offset;
+    *span = (copy_span){is_write ? address : shared, is_write ? shared : address, size};
+    r->job.before = (copy_list){span, 1};
+    request_submit(r, JOB_RUN, request_outcome);
+    return DCD_OK;
+}
+
 dcd_code handle_write(request *r, dcd_error *error) {
+    if (wire_find(r->fields, "via")) return start_via(r, true, error);
+    TRY(wire_only(r->fields, "type token seq buffer offset data", error));
     const msgpack_object_array self = {1, &r->message.root}, none = {0};
     return start_transfers(r, self, none, false, error);
 }
 
 dcd_code handle_read(request *r, dcd_error *error) {
+    if (wire_find(r->fields, "via")) return start_via(r, false, error);
+    TRY(wire_only(r->fields, "type token seq buffer offset size", error));
     const msgpack_object_array self = {1, &r->message.root}, none = {0};
     return start_transfers(r, none, self, false, error);
 }

@@ -5,12 +5,15 @@
 
 #define MAX_BUFFER_BYTES (UINT64_C(1) << 56)
 
+static bool is_counted(const buffer *b) { return b->slab->pool != POOL_TRANSFER; }
+
 static dcd_code buffer_create(slab *s, uint64_t id, uint64_t offset, uint64_t size,
                               buffer **created, dcd_error *error) {
     buffer *b = calloc(1, sizeof *b);
     if (!b) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a buffer's record");
     *b = (buffer){.id = id, .slab = s, .offset = offset, .size = size, .pins = 1};
     s->buffers++;
+    s->heap->buffer_count += is_counted(b);
     HASH_ADD(hh, s->heap->buffers, id, sizeof b->id, b);
     *created = b;
     return DCD_OK;
@@ -23,6 +26,7 @@ static void release_if_unused(buffer *b, account *releaser) {
     if (b->recorded) journal_send(h->journal, FRAME_DELETE, b->id);
     if (b->sealed) h->published_bytes -= b->size;
     if (s->pool != POOL_IMPORT && !s->has_readers) extents_give_back(&s->space, b->offset, b->size);
+    h->buffer_count -= is_counted(b);
     HASH_DEL(h->buffers, b);
     free(b);
     if (--s->buffers == 0)
@@ -47,7 +51,7 @@ static dcd_code finish_reserving(slab *s, uint64_t offset, uint64_t size, buffer
 }
 
 dcd_code buffer_reserve(account *a, pool from, uint64_t size, buffer **reserved, dcd_error *error) {
-    TRY(check_count(a, error));
+    if (from != POOL_TRANSFER) TRY(check_count(a, error));
     if (size > MAX_BUFFER_BYTES)
         return fail(error, DCD_LIMIT, "%" PRIu64 " bytes are more than --max-memory", size);
     slab *s;
@@ -108,7 +112,7 @@ static void set_owner(buffer *b, account *owner) {
     b->owner = owner;
     if (!owner) return;
     DL_APPEND(owner->buffers, b);
-    owner->buffer_count++;
+    owner->buffer_count += is_counted(b);
 }
 
 void buffer_commit(buffer *b, account *owner) {
@@ -147,7 +151,7 @@ void buffer_seal(buffer *b, uid_t publisher) {
 
 void buffer_disown(buffer *b, account *releaser) {
     DL_DELETE(b->owner->buffers, b);
-    b->owner->buffer_count--;
+    b->owner->buffer_count -= is_counted(b);
     const bool closing = b->owner->closing; /* then its record is gone, which says as much */
     b->owner = NULL;
     if ((b->names || b->pins) && !closing) record_buffer(b);

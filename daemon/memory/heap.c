@@ -2,6 +2,8 @@
 
 #include <inttypes.h>
 
+#define MOST_TRANSFER_BYTES (UINT64_C(64) << 20)
+
 void account_open(account *a, heap *h, uint64_t id, void (*released)(void *), void *context) {
     *a = (account){.heap = h, .id = id, .released = released, .context = context};
     HASH_ADD(hh, h->accounts, id, sizeof a->id, a);
@@ -26,11 +28,14 @@ static dcd_code check_limit(const char *flag, uint64_t held, uint64_t more, uint
 dcd_code account_check_room(const account *a, pool from, uint64_t bytes, dcd_error *error) {
     const heap *h = a->heap;
     const config *settings = h->settings;
-    if (from == POOL_HOST)
+    if (from == POOL_TRANSFER)
+        TRY(check_limit("a client's transfer memory", a->transfer_bytes, bytes, MOST_TRANSFER_BYTES,
+                        error));
+    if (from == POOL_HOST || from == POOL_TRANSFER)
         TRY(check_limit("--max-host-memory", h->pool_bytes[from], bytes, settings->max_host_memory,
                         error));
     else if (from != POOL_IMPORT)
         TRY(check_limit("--max-memory", heap_device_bytes(h), bytes, settings->max_memory, error));
-    if (a->unlimited) return DCD_OK;
+    if (a->unlimited || from == POOL_TRANSFER) return DCD_OK;
     return check_limit("--max-client-memory", a->bytes, bytes, settings->max_client_memory, error);
 }

@@ -12,13 +12,14 @@
 #include <utlist.h>
 #include <uv.h>
 
-/* The first four are the protocol's kinds of `memory`. The keeper's records hold these numbers. */
+/* All but imports are the protocol's kinds of `memory`. The keeper's records hold these numbers. */
 typedef enum pool {
     POOL_DEVICE,
     POOL_HOST,
     POOL_WEIGHTS,
     POOL_MAPPABLE_WEIGHTS,
     POOL_IMPORT,
+    POOL_TRANSFER, /* has limits of its own, and is left out of the counts of buffers and bytes */
     POOL_COUNT
 } pool;
 
@@ -34,7 +35,7 @@ typedef struct heap {
     struct slab *slabs;
     struct buffer *buffers;
     uint64_t pool_bytes[POOL_COUNT];
-    uint64_t published_bytes;
+    uint64_t published_bytes, buffer_count, slab_count;
     uint64_t slabs_releasing;
 } heap;
 
@@ -49,7 +50,7 @@ typedef struct account {
 
     struct slab *slabs[POOL_COUNT];
     struct buffer *buffers;
-    uint64_t bytes, buffer_count, import_count;
+    uint64_t bytes, transfer_bytes, buffer_count, import_count;
     uint64_t slabs_releasing; /* its own, and others' that it let go of */
     UT_hash_handle hh;
 } account;

@@ -12,6 +12,10 @@
 #define LARGEST_SHARED_BUFFER (UINT64_C(16) << 20)
 enum { SLABS_SEARCHED = 16, KEEPER_LAG_US = 20000 };
 
+static uint64_t *bytes_of(account *a, pool from) {
+    return from == POOL_TRANSFER ? &a->transfer_bytes : &a->bytes;
+}
+
 static slab *slab_create(heap *h, account *owner, uint64_t id, pool from, slab_mapping mapping) {
     slab *s = calloc(1, sizeof *s);
     if (!s || !extents_init(&s->space, mapping.size)) {
@@ -27,10 +31,11 @@ static slab *slab_create(heap *h, account *owner, uint64_t id, pool from, slab_m
     const bool counts = from != POOL_IMPORT || mapping.kind == MEMORY_HOST;
     s->charged = counts ? mapping.size : 0;
     h->pool_bytes[from] += s->charged;
+    h->slab_count += from != POOL_TRANSFER;
     HASH_ADD(hh, h->slabs, id, sizeof s->id, s);
     if (!owner) return s;
     DL_PREPEND(owner->slabs[from], s);
-    owner->bytes += s->charged;
+    *bytes_of(owner, from) += s->charged;
     owner->import_count += from == POOL_IMPORT;
     return s;
 }
@@ -46,7 +51,7 @@ static uint64_t roomy_size(const account *a, pool from, uint64_t size) {
         if (roomy == LARGEST_SHARED_SLAB) break;
         roomy *= 2;
     }
-    return size > LARGEST_SHARED_BUFFER || size > roomy ? size : roomy;
+    return from == POOL_TRANSFER || size > LARGEST_SHARED_BUFFER || size > roomy ? size : roomy;
 }
 
 dcd_code slab_find_room(account *a, pool from, uint64_t size, slab **found, uint64_t *offset,
@@ -69,7 +74,7 @@ dcd_code slab_find_room(account *a, pool from, uint64_t size, slab **found, uint
     const uint64_t roomy = round_up(roomy_size(a, from, least), h->device->slab_unit);
     const slab_mapping mapping = {
         .fd = -1,
-        .kind = from == POOL_HOST ? MEMORY_HOST : MEMORY_DEVICE,
+        .kind = from == POOL_HOST || from == POOL_TRANSFER ? MEMORY_HOST : MEMORY_DEVICE,
         .size = account_check_room(a, from, roomy, NULL) == DCD_OK ? roomy : least,
     };
     *found = slab_create(h, a, journal_new_id(h->journal), from, mapping);
@@ -183,8 +188,9 @@ static void on_unmapped(uv_work_t *work, int status) {
     account *owner = s->owner, *releaser = s->releaser;
     s->heap->pool_bytes[s->pool] -= s->charged;
     s->heap->slabs_releasing--;
+    s->heap->slab_count -= s->pool != POOL_TRANSFER;
     if (owner) {
-        owner->bytes -= s->charged;
+        *bytes_of(owner, s->pool) -= s->charged;
         owner->import_count -= s->pool == POOL_IMPORT;
         owner->slabs_releasing--;
     }

@@ -47,6 +47,8 @@ static dcd_code cpu_slab_create(memory_kind kind, uint64_t size, slab_mapping *s
     TRY(sealed_memfd_create("decoded-slab", size, &fd, error));
     const dcd_code code = cpu_slab_adopt(kind, fd, size, slab, error);
     if (code != DCD_OK) close(fd);
+    /* In one go the pages cost half as much as by a fault each. An older kernel ignores this. */
+    if (code == DCD_OK) madvise(slab->host, size, MADV_POPULATE_WRITE);
     return code;
 }
 

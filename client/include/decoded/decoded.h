@@ -91,6 +91,17 @@ dcd_code dcd_write(dcd_client *client, dcd_buffer buffer, uint64_t offset, const
 dcd_code dcd_read(dcd_client *client, dcd_buffer buffer, uint64_t offset, void *data, size_t size,
                   dcd_error *error);
 
+/* Puts bytes `at` to `at + size` of a write into `piece`. Any other result than DCD_OK ends the
+ * write, which answers with it. `error` is never NULL. */
+typedef dcd_code dcd_filler(void *context, uint64_t at, void *piece, size_t size, dcd_error *error);
+
+/* A write of bytes that are read from a file or made on the way. `fill` is called in order, on this
+ * thread, while earlier pieces travel; every piece but the last is a multiple of 4096 bytes. For a
+ * local client it writes straight into the memory that the GPU copies from. Several threads that
+ * write at once are faster than one. */
+dcd_code dcd_write_with(dcd_client *client, dcd_buffer buffer, uint64_t offset, uint64_t size,
+                        dcd_filler *fill, void *context, dcd_error *error);
+
 enum { DCD_MAPPED_ON_DEVICE = 1, DCD_MAPPED_READ_ONLY = 2 };
 
 /* Gives a local client the buffer's address, and in `flags` (may be NULL) what kind it is. Device
@@ -259,10 +270,24 @@ enum {
 };
 
 /* Gives each tensor its name: all of them, or none. Published memory is sealed, outlives the client
- * and can be read by every client: the whole of each buffer, and not only the tensors in it. The
- * caller still frees its own buffers. */
+ * and can be read by every client. The caller still frees its own buffers. */
 dcd_code dcd_publish(dcd_client *client, const char *const *names, const dcd_tensor *tensors,
                      size_t count, unsigned flags, dcd_error *error);
+
+/* A layer that could not be made, and why. A call or a lookup by its name, or by the name of a part
+ * of it, answers DCD_UNSUPPORTED with the cause. It is listed, replaced and removed like any layer,
+ * and a tensor may have the same name. */
+typedef struct dcd_refusal {
+    const char *name, *cause;
+} dcd_refusal;
+
+/* The same, with refused layers as a part of the one change. */
+dcd_code dcd_publish_with_refusals(dcd_client *client, const char *const *names,
+                                   const dcd_tensor *tensors, size_t count,
+                                   const dcd_refusal *refusals, size_t refusal_count,
+                                   unsigned flags, dcd_error *error);
+
+/* A tensor. For a layer's name it answers DCD_NOT_FOUND, with the names of the layer's parts. */
 dcd_code dcd_lookup(dcd_client *client, const char *name, dcd_tensor *tensor, dcd_error *error);
 /* All of the names, or none. */
 dcd_code dcd_remove(dcd_client *client, const char *const *names, size_t count, dcd_error *error);
@@ -272,7 +297,8 @@ typedef struct dcd_entry {
     const char *name;
     dcd_layout layout; /* dense, whatever the tensor's strides */
     uint64_t bytes;
-    int64_t uid; /* of the publisher; -1 for a remote one */
+    int64_t uid;         /* of the publisher; -1 for a remote one */
+    const char *refusal; /* the cause, if it names a refused layer; with no tensor, u8 [0] */
 } dcd_entry;
 
 /* `entry` lasts until this returns. A nonzero result ends the listing. It may use the client. */
