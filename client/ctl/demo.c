@@ -78,7 +78,7 @@ static dcd_code perform(const stage *on, const demo_op *demo, const scene *made,
 static dcd_code show_op(const stage *on, const demo_op *demo, dcd_error *error) {
     scene made;
     scene_make(&made, demo, on->full_size ? demo->full : demo->small);
-    dcd_call *call = dcd_call_new(op_table[demo->op].name);
+    dcd_call *call = scene_call(&made);
     const dcd_code code = perform(on, demo, &made, call, error);
     dcd_call_free(call);
     scene_free(&made);

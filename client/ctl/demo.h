@@ -33,6 +33,8 @@ extern const demo_op demo_ops[DEMO_OPS];
 
 void scene_make(scene *made, const demo_op *demo, const int *sizes);
 void scene_free(scene *made);
+/* A call with the scene's options, and no tensors yet. */
+dcd_call *scene_call(const scene *made);
 /* Copies one of a scene's tensors into a new buffer. */
 dcd_code scene_upload(dcd_client *client, const op_tensor *host, dcd_memory memory,
                       dcd_tensor *tensor, dcd_error *error);

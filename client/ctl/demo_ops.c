@@ -102,6 +102,7 @@ static void make_mla(scene *made, const int *sizes) {
     add_indices(made, MLA_BLOCK_TABLE, DCD_LAYOUT(DCD_I32, batch, pages), 0, 1);
     add_indices(made, MLA_KV_LENS, DCD_LAYOUT(DCD_I32, batch), length, 0);
     add(made, MLA_OUT, DCD_LAYOUT(DCD_BF16, batch, HEADS, VALUE));
+    made->host.options[MLA_SM_SCALE] = 1 / sqrt(KEY);
 }
 
 static double mla_head_error(const op_tensor *t, int64_t row) {
@@ -242,6 +243,15 @@ void scene_make(scene *made, const demo_op *demo, const int *sizes) {
     *made = (scene){0};
     op_call_init(&made->host, demo->op);
     demo->make(made, sizes);
+}
+
+dcd_call *scene_call(const scene *made) {
+    const op_info *op = &op_table[made->host.op];
+    dcd_call *call = dcd_call_new(op->name);
+    for (int i = 0; i < op->option_count; i++)
+        if (op->options[i].required)
+            dcd_set_number(call, op->options[i].name, made->host.options[i]);
+    return call;
 }
 
 void scene_free(scene *made) {

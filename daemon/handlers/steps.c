@@ -3,6 +3,7 @@
 #include "daemon/handlers/resolve.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 
 /* Of all a client's steps together, which bounds their host memory and their graphs. */
@@ -43,6 +44,12 @@ static dcd_code read_sizes(const wire_value *map, dcd_sizes *sizes, dcd_error *e
     return read_count(map, "sequences", &sizes->sequences, error);
 }
 
+/* A record leaves out the options that are at their default, and sm_scale once had one. */
+static void complete_stored_call(op_call *call) {
+    if (call->op == OP_MLA_DECODE && isnan(call->options[MLA_SM_SCALE]))
+        call->options[MLA_SM_SCALE] = 1.0 / 24;
+}
+
 static dcd_code read_step(prepared *p, const wire_value *map, dcd_error *error) {
     msgpack_object_array calls = {0};
     p->resolved.pins = &p->pins;
@@ -53,6 +60,7 @@ static dcd_code read_step(prepared *p, const wire_value *map, dcd_error *error) 
     TRY(resolve_read(&p->resolved, calls, CALL_FIELDS, error));
     for (int call = 0; call < p->resolved.count; call++) {
         const wire_call *wire = &p->resolved.calls[call].wire;
+        if (p->id) complete_stored_call(&p->resolved.calls[call].call);
         for (int i = 0; i < OP_MAX_TENSORS; i++) {
             if (wire->tensors[i].place != WIRE_INLINE) continue;
             p->resolved.failed_call = call;

@@ -1,18 +1,24 @@
 /* mla_append: an item is one token. */
-#include "kernels/cpu/kernel.h"
 #include "kernels/cpu/mla_cache.h"
+#include "kernels/cpu/rope.h"
 
 static void append_token(const void *context, int64_t token) {
     const cpu_call *call = context;
     const mla_append_args *args = &call->args.mla_append;
-    const int32_t slot = read_index(&args->slots, token, 0);
+    const dcd_dtype dtype = args->shape.rows_dtype;
+    token_turns turns;
+    find_turns(&args->rotation, token, &turns);
+    turn_heads(&turns, &args->q_rope, &args->q_out, token, args->heads);
+    const int32_t slot = read_slot(call, &args->slots, APPEND_SLOTS, token, &args->cache);
     if (slot < 0) return;
-    if (slot >= cache_rows(&args->cache)) {
-        report_index(call, APPEND_SLOTS, token, slot);
-        return;
-    }
+
     float values[MLA_KEY];
-    load_row(values, address(&args->rows, token, 0), args->shape.rows_dtype, MLA_KEY);
+    uint16_t rounded[MLA_KEY];
+    load_row(values, address(&args->rows, token, 0), dtype, MLA_KEY);
+    norm_head(values, MLA_VALUE, &args->norm_weight, 0, args->norm_eps);
+    turn_head(&turns, values + MLA_VALUE);
+    store_row((char *)rounded, values, dtype, MLA_KEY);
+    load_row(values, (char *)rounded, dtype, MLA_KEY);
     store_cache_row(&args->cache, args->shape.format, slot, values);
 }
 

@@ -1,7 +1,6 @@
 /* The cache formats. An fp8_ds row is 512 e4m3, then their 4 f32 scales, then 64 bf16. */
 #include "kernels/cpu/mla_cache.h"
 
-#include "kernels/cpu/kernel.h"
 #include "proto/formats.h"
 
 enum {
@@ -9,12 +8,7 @@ enum {
     DS_BLOCK = 128,
     DS_SCALES_AT = MLA_VALUE,
     DS_ROPE_AT = DS_SCALES_AT + MLA_VALUE / DS_BLOCK * sizeof(float),
-    ROPE_VALUES = MLA_KEY - MLA_VALUE,
 };
-
-static char *row_address(const mla_cache *cache, const operand *tensor, int64_t row) {
-    return address(tensor, row / cache->page_size, row % cache->page_size);
-}
 
 static void load_mxfp4(float *values, const char *row, const char *scales) {
     for (int i = 0; i < MLA_KEY; i += MX_BLOCK)
@@ -43,7 +37,7 @@ static void load_fp8_ds(float *values, const char *row) {
     const float *scales = (const float *)(row + DS_SCALES_AT);
     for (int i = 0; i < MLA_VALUE; i += DS_BLOCK)
         load_e4m3(values + i, row + i, scales[i / DS_BLOCK], DS_BLOCK);
-    load_row(values + MLA_VALUE, row + DS_ROPE_AT, DCD_BF16, ROPE_VALUES);
+    load_row(values + MLA_VALUE, row + DS_ROPE_AT, DCD_BF16, MLA_ROPE);
 }
 
 static float round_up_to_power_of_two(float value) {
@@ -59,7 +53,7 @@ static void store_fp8_ds(char *row, const float *values) {
         scales[i / DS_BLOCK] = scale;
         store_e4m3(row + i, values + i, scale, DS_BLOCK);
     }
-    store_row(row + DS_ROPE_AT, values + MLA_VALUE, DCD_BF16, ROPE_VALUES);
+    store_row(row + DS_ROPE_AT, values + MLA_VALUE, DCD_BF16, MLA_ROPE);
 }
 
 /* Saturates, where a plain conversion would overflow to infinity. */
@@ -70,8 +64,8 @@ static void store_f16(char *row, const float *values) {
     store_row(row, clamped, DCD_F16, MLA_KEY);
 }
 
-void load_cache_row(float *values, const mla_cache *cache, kv_format format, int64_t row) {
-    const char *start = row_address(cache, &cache->kv, row);
+void load_cache_row(float *values, const paged_cache *cache, kv_format format, int64_t row) {
+    const char *start = cache_row_at(cache, &cache->kv, row);
     switch (format) {
     case KV_BF16:
     case KV_F16:
@@ -81,7 +75,7 @@ void load_cache_row(float *values, const mla_cache *cache, kv_format format, int
         load_e4m3(values, start, load_value(cache->scale.data, DCD_F32), MLA_KEY);
         break;
     case KV_MXFP4:
-        load_mxfp4(values, start, row_address(cache, &cache->scale, row));
+        load_mxfp4(values, start, cache_row_at(cache, &cache->scale, row));
         break;
     case KV_FP8_DS:
         load_fp8_ds(values, start);
@@ -89,8 +83,8 @@ void load_cache_row(float *values, const mla_cache *cache, kv_format format, int
     }
 }
 
-void store_cache_row(const mla_cache *cache, kv_format format, int64_t row, const float *values) {
-    char *start = row_address(cache, &cache->kv, row);
+void store_cache_row(const paged_cache *cache, kv_format format, int64_t row, const float *values) {
+    char *start = cache_row_at(cache, &cache->kv, row);
     switch (format) {
     case KV_BF16:
         store_row(start, values, DCD_BF16, MLA_KEY);
@@ -102,7 +96,7 @@ void store_cache_row(const mla_cache *cache, kv_format format, int64_t row, cons
         store_e4m3(start, values, load_value(cache->scale.data, DCD_F32), MLA_KEY);
         break;
     case KV_MXFP4:
-        store_mxfp4(start, row_address(cache, &cache->scale, row), values);
+        store_mxfp4(start, cache_row_at(cache, &cache->scale, row), values);
         break;
     case KV_FP8_DS:
         store_fp8_ds(start, values);

@@ -38,7 +38,7 @@ DEVICE void write_fp8_ds(const Octet &octet, char *row) {
 
 static __global__ void __launch_bounds__(THREADS)
     append(const __grid_constant__ mla_append_args args, uint64_t *fault) {
-    const mla_cache &cache = args.cache;
+    const paged_cache &cache = args.cache;
     start_next_grid(); // mla_decode comes next, and plans meanwhile
     const int token = blockIdx.x, slot = load_index(args.slots, token);
     const char *source = args.rows.data + token * args.rows.stride[0];

@@ -6,6 +6,7 @@
 #include "proto/ops/experts.h"
 #include "proto/ops/gdn.h"
 #include "proto/ops/gemv.h"
+#include "proto/ops/gqa.h"
 #include "proto/ops/mla.h"
 #include "proto/ops/route.h"
 #include "proto/ops/runs.h"

@@ -42,7 +42,7 @@ enum {
     MAX_INDEX_ENTRIES = 1 << 28,
     MAX_BATCH = 65535,      /* requests of an MLA or GDN call; matrices (L) of a GEMV */
     MAX_TOKENS = 1 << 19,   /* T of an MLA or GDN call */
-    MAX_REQUEST_TOKENS = 8, /* queries or speculative tokens of one request */
+    MAX_REQUEST_TOKENS = 8, /* speculative tokens of one request */
 };
 
 /* enum { NAME_TENSORS(OP_CONSTANT) }; numbers the tensors, and likewise the options. */

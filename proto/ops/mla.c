@@ -1,10 +1,5 @@
 /* The shape checks of mla_decode and mla_append. */
-#include "proto/ops/check.h"
-
-#include <math.h>
-
-/* A pass over the cache serves this many heads and queries, when work is counted. */
-enum { QUERY_ROWS_PER_PASS = 64 };
+#include "proto/ops/attention_check.h"
 
 static bool find_format(const op_call *call, int kv, kv_format *format) {
     const dcd_dtype dtype = dtype_of(call, kv);
@@ -36,8 +31,7 @@ static dcd_code check_cache(const op_call *call, int kv, int scale, kv_format *f
         REFUSE(kv, "[pages, page_size, row], where a row is 576 bf16, f16 or e4m3 values, "
                    "288 bytes of mxfp4 or 656 bytes of fp8_ds");
     const int64_t pages = extent(call, kv, 0), page_size = extent(call, kv, 1);
-    if (page_size < 1 || page_size > INT32_MAX || pages * page_size > INT32_MAX)
-        REFUSE(kv, "a page size of 1 or more, and fewer than 2^31 rows in all");
+    TRY(check_pages(call, kv, error));
 
     static const char *const names[] = {"a bf16 cache", "an f16 cache", "an fp8 cache",
                                         "an mxfp4 cache", "an fp8_ds cache"};
@@ -60,7 +54,7 @@ static operand paged_operand(const op_call *call, int index) {
 }
 
 static void bind_cache(const op_call *call, int kv, int scale, kv_format *format,
-                       mla_cache *cache) {
+                       paged_cache *cache) {
     find_format(call, kv, format);
     cache->kv = paged_operand(call, kv);
     cache->scale = paged_operand(call, scale);
@@ -73,8 +67,8 @@ static double row_bytes(const op_call *call, int kv, kv_format format) {
            (format == KV_MXFP4 ? MLA_MXFP4_SCALES : 0);
 }
 
-static int64_t batch_of(const op_call *call) {
-    return has(call, MLA_QO_INDPTR) ? extent(call, MLA_QO_INDPTR, 0) - 1 : extent(call, MLA_Q, 0);
+static bool is_untyped_fp8(const op_call *call, int kv, kv_format format) {
+    return (format == KV_FP8 || format == KV_FP8_DS) && dtype_of(call, kv) == DCD_U8;
 }
 
 static kv_addressing addressing_of(const op_call *call) {
@@ -105,26 +99,21 @@ static dcd_code check_addressing(const op_call *call, dcd_error *error) {
         TRY(expect_presence(call, MLA_KV_LENS, way == KV_TABLE, name, error));
     }
 
-    EXPECT(MLA_QO_INDPTR, ONLY(DCD_I32), "[B + 1]", ANY);
-    const int64_t batch = batch_of(call);
-    if (batch < 0 || batch > MAX_BATCH)
-        REFUSE(has(call, MLA_QO_INDPTR) ? MLA_QO_INDPTR : MLA_Q, "a batch B of 0 to %d requests",
-               MAX_BATCH);
+    TRY(check_requests(call, MLA_Q, MLA_QO_INDPTR, error));
+    const int64_t batch = batch_of(call, MLA_Q, MLA_QO_INDPTR);
     EXPECT(MLA_KV_INDPTR, ONLY(DCD_I32), "[B + 1]", batch + 1);
     EXPECT(MLA_KV_INDICES, ONLY(DCD_I32), "[entries]", ANY);
     EXPECT(MLA_KV_LENS, ONLY(DCD_I32), "[B]", batch);
     EXPECT(MLA_BLOCK_TABLE, ONLY(DCD_I32), "[B, max_pages]", batch, ANY);
     EXPECT(MLA_TOPK_INDICES, ONLY(DCD_I32), "[T, k]", extent(call, MLA_Q, 0), ANY);
-    if (way != KV_TOPK && index_entries(call) * extent(call, MLA_KV, 1) > INT32_MAX)
-        REFUSE(index_tensor(call), "pages that hold fewer than 2^31 tokens for one request");
-    return DCD_OK;
+    if (way == KV_TOPK) return DCD_OK;
+    return check_reach(call, index_tensor(call), index_entries(call), MLA_KV, error);
 }
 
 dcd_code infer_mla_decode(const op_call *call, dcd_layout *outputs, dcd_error *error) {
     EXPECT(MLA_Q, HALF_TYPES | ONLY(DCD_E4M3) | ONLY(DCD_U8), "[T, H, 576]", ANY, ANY, MLA_KEY);
     const int64_t tokens = extent(call, MLA_Q, 0), heads = extent(call, MLA_Q, 1);
     if (heads < 1 || heads > MLA_MAX_HEADS) REFUSE(MLA_Q, "1 to %d heads", MLA_MAX_HEADS);
-    if (tokens > MAX_TOKENS) REFUSE(MLA_Q, "at most %d queries", MAX_TOKENS);
     const dcd_dtype q = dtype_of(call, MLA_Q);
     const bool q_fp8 = dcd_dtype_size(q) == 1;
     TRY(expect_presence(call, MLA_Q_SCALE, q_fp8, q_fp8 ? "an e4m3 q" : "a 16-bit q", error));
@@ -144,28 +133,6 @@ dcd_code infer_mla_decode(const op_call *call, dcd_layout *outputs, dcd_error *e
     return DCD_OK;
 }
 
-static void count_decode_work(const op_call *call, op_checked *checked) {
-    const mla_decode_args *args = &checked->args.mla_decode;
-    const mla_decode_shape *shape = &args->shape;
-    const double batch = shape->batch, heads = shape->heads, tokens = shape->tokens;
-    const bool several = shape->ragged && shape->addressing != KV_TOPK;
-    const double passes = ceil(heads * (several ? fmin(tokens, MAX_REQUEST_TOKENS) : 1) /
-                               QUERY_ROWS_PER_PASS); /* of one request, at most */
-    const double list = args->index_entries * row_bytes(call, MLA_KV, shape->format) *
-                        (shape->addressing == KV_TOPK ? 1 : args->cache.page_size);
-    double lists = tokens, list_passes = tokens * passes;
-    if (shape->addressing == KV_CSR) {
-        lists = 1;
-        list_passes = fmin(batch, MLA_MAX_REUSE) * passes;
-    } else if (shape->addressing == KV_TABLE) {
-        lists = batch;
-        list_passes = fmin(batch * passes, batch + tokens * heads / QUERY_ROWS_PER_PASS);
-    }
-    const double rest = bytes_of(call, MLA_Q) + bytes_of(call, MLA_OUT);
-    checked->bytes = lists * list + rest;
-    checked->work = list_passes * list + rest;
-}
-
 dcd_code bind_mla_decode(const op_call *call, op_checked *checked, dcd_error *error) {
     mla_decode_args *args = &checked->args.mla_decode;
     mla_decode_shape *shape = &args->shape;
@@ -176,7 +143,12 @@ dcd_code bind_mla_decode(const op_call *call, op_checked *checked, dcd_error *er
     shape->q_dtype = dtype_of(call, MLA_Q) == DCD_U8 ? DCD_E4M3 : dtype_of(call, MLA_Q);
     shape->tokens = (int32_t)extent(call, MLA_Q, 0);
     shape->heads = (int32_t)extent(call, MLA_Q, 1);
-    shape->batch = (int32_t)batch_of(call);
+    shape->kv_heads = 1;
+    shape->key_columns = MLA_KEY;
+    shape->value_columns = MLA_VALUE;
+    shape->batch = (int32_t)batch_of(call, MLA_Q, MLA_QO_INDPTR);
+    shape->untyped_fp8 =
+        is_untyped_fp8(call, MLA_KV, shape->format) || dtype_of(call, MLA_Q) == DCD_U8;
     shape->num_splits = (int32_t)call->options[MLA_NUM_SPLITS];
     shape->ragged = has(call, MLA_QO_INDPTR);
     shape->causal = call->options[MLA_CAUSAL] != 0;
@@ -193,36 +165,61 @@ dcd_code bind_mla_decode(const op_call *call, op_checked *checked, dcd_error *er
     args->kv_lens = operand_of(call, MLA_KV_LENS, 1);
     args->index = operand_of(call, index_tensor(call), shape->addressing == KV_CSR ? 1 : 2);
     args->index_entries = (int32_t)index_entries(call);
+    args->number.qo_indptr = MLA_QO_INDPTR;
+    args->number.kv_indptr = MLA_KV_INDPTR;
+    args->number.kv_lens = MLA_KV_LENS;
+    args->number.index = (uint8_t)index_tensor(call);
     args->sm_scale = (float)call->options[MLA_SM_SCALE];
     args->logit_cap = (float)call->options[MLA_LOGIT_CAP];
     args->out = operand_of(call, MLA_OUT, 3);
     args->lse = operand_of(call, MLA_LSE, 2);
 
-    checked->empty = shape->tokens == 0 || shape->batch == 0;
-    count_decode_work(call, checked);
+    count_attention(args, row_bytes(call, MLA_KV, shape->format), checked);
     return DCD_OK;
 }
 
 dcd_code infer_mla_append(const op_call *call, dcd_layout *outputs, dcd_error *error) {
-    (void)outputs;
+    const int64_t tokens = extent(call, APPEND_ROWS, 0);
     kv_format format;
     EXPECT(APPEND_ROWS, HALF_TYPES, "[T, 576]", ANY, MLA_KEY);
-    EXPECT(APPEND_SLOTS, ONLY(DCD_I32), "[T]", extent(call, APPEND_ROWS, 0));
+    EXPECT(APPEND_SLOTS, ONLY(DCD_I32), "[T]", tokens);
+    EXPECT(APPEND_NORM_WEIGHT, FLOAT_TYPES, "[512]", MLA_VALUE);
+    EXPECT(APPEND_FREQUENCIES, ONLY(DCD_F32), "[32]", MLA_ROPE / 2);
+    TRY(check_rotation(call, APPEND_POSITIONS, tokens, MLA_ROPE, error));
+    if (has(call, APPEND_Q_OUT)) TRY(expect_presence(call, APPEND_Q_ROPE, true, "q_out", error));
+    if (has(call, APPEND_Q_ROPE)) {
+        const dcd_dtype dtype = dtype_of(call, APPEND_ROWS);
+        TRY(expect_presence(call, APPEND_POSITIONS, true, "q_rope", error));
+        EXPECT(APPEND_Q_ROPE, ONLY(dtype), "[T, H, 64]", tokens, ANY, MLA_ROPE);
+        if (extent(call, APPEND_Q_ROPE, 1) > MLA_MAX_HEADS)
+            REFUSE(APPEND_Q_ROPE, "at most %d heads", MLA_MAX_HEADS);
+        outputs[APPEND_Q_OUT] = dcd_dense(dtype, 3, layout_of(call, APPEND_Q_ROPE)->shape);
+    }
     return check_cache(call, APPEND_KV, APPEND_KV_SCALE, &format, error);
 }
 
 dcd_code bind_mla_append(const op_call *call, op_checked *checked, dcd_error *error) {
     mla_append_args *args = &checked->args.mla_append;
-    (void)error;
     bind_cache(call, APPEND_KV, APPEND_KV_SCALE, &args->shape.format, &args->cache);
     args->shape.rows_dtype = dtype_of(call, APPEND_ROWS);
+    args->shape.untyped_fp8 = is_untyped_fp8(call, APPEND_KV, args->shape.format);
     args->rows = operand_of(call, APPEND_ROWS, 2);
     args->slots = operand_of(call, APPEND_SLOTS, 1);
+    args->norm_weight = operand_of(call, APPEND_NORM_WEIGHT, 1);
+    args->q_rope = operand_of(call, APPEND_Q_ROPE, 3);
+    args->q_out = operand_of(call, APPEND_Q_OUT, 3);
+    args->rotation = rotation_of(call, APPEND_POSITIONS, APPEND_INTERLEAVED);
     args->tokens = (int32_t)extent(call, APPEND_ROWS, 0);
+    args->norm_eps = (float)call->options[APPEND_NORM_EPS];
+    if (has(call, APPEND_Q_ROPE)) {
+        TRY(expect_presence(call, APPEND_Q_OUT, true, "q_rope", error));
+        args->heads = (int32_t)extent(call, APPEND_Q_ROPE, 1);
+    }
 
     if (args->shape.format != KV_MXFP4) checked->written &= ~(1U << APPEND_KV_SCALE);
     checked->empty = args->tokens == 0;
-    checked->bytes = checked->work =
-        bytes_of(call, APPEND_ROWS) + args->tokens * row_bytes(call, APPEND_KV, args->shape.format);
+    checked->bytes = checked->work = bytes_of(call, APPEND_ROWS) +
+                                     2 * bytes_of(call, APPEND_Q_ROPE) +
+                                     args->tokens * row_bytes(call, APPEND_KV, args->shape.format);
     return DCD_OK;
 }

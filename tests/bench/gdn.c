@@ -63,4 +63,4 @@ static dcd_code sample(workload *work, bool at_end, op_call *call, dcd_error *er
     return DCD_OK;
 }
 
-const family gdn_family = {describe, sample};
+const family gdn_family = {describe, sample, NULL};

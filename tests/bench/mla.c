@@ -93,4 +93,9 @@ static dcd_code sample(workload *work, bool at_end, op_call *call, dcd_error *er
     return take_all(work, call, MLA_KV_SCALE, error);
 }
 
-const family mla_family = {describe, sample};
+static void set_options(const bench_row *row, double *options) {
+    (void)row;
+    options[MLA_SM_SCALE] = 1.0 / 24;
+}
+
+const family mla_family = {describe, sample, set_options};

@@ -104,7 +104,7 @@ static dcd_code require_finite(workload *work, int tensor, dcd_error *error) {
 
 static dcd_code take_samples(workload *work, op_call calls[SAMPLES], dcd_error *error) {
     for (int i = 0; i < SAMPLES; i++) {
-        op_call_init(&calls[i], work->op);
+        workload_new_call(work, &calls[i]);
         TRY(work->row->family->sample(work, i > 0, &calls[i], error));
     }
     return DCD_OK;

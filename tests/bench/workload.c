@@ -171,8 +171,13 @@ dcd_code workload_reset(const workload *work, dcd_error *error) {
     return DCD_OK;
 }
 
-void workload_call(const workload *work, int set, op_call *call) {
+void workload_new_call(const workload *work, op_call *call) {
     op_call_init(call, work->op);
+    if (work->row->family->set_options) work->row->family->set_options(work->row, call->options);
+}
+
+void workload_call(const workload *work, int set, op_call *call) {
+    workload_new_call(work, call);
     for (int i = 0; i < OP_MAX_TENSORS; i++) {
         const workload_tensor *tensor = &work->tensors[i];
         if (!tensor->layout.dtype) continue;

@@ -41,6 +41,7 @@ typedef struct family {
     /* Copies a part of the last set to the host, results included, as a small call of its own.
      * There are two: one near the start of the call and one at its end. */
     dcd_code (*sample)(workload *work, bool at_end, op_call *call, dcd_error *error);
+    void (*set_options)(const bench_row *row, double *options); /* may be NULL */
 } family;
 
 extern const family mla_family, gemv_family, gdn_family;
@@ -50,6 +51,8 @@ void workload_init(workload *work, testbed *bed, const bench_row *row);
 /* Places and fills the tensors, over those of any earlier workload. */
 dcd_code workload_load(workload *work, dcd_error *error);
 void workload_free(workload *work);
+/* With the row's options, and no tensors. */
+void workload_new_call(const workload *work, op_call *call);
 void workload_call(const workload *work, int set, op_call *call);
 /* Poisons the outputs and restores whatever a call updates. */
 dcd_code workload_reset(const workload *work, dcd_error *error);

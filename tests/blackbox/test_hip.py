@@ -83,6 +83,7 @@ def attend(client, q, kv, **options):
         "kv_lens": client.put(np.full(batch, kv.shape[1], "i4")),
         "out": client.put(np.zeros((batch, heads, 512), "f2")),
     }
+    options["sm_scale"] = 1 / 24
     client.ask("calls", calls=[{"op": "mla_decode", "tensors": tensors, "options": options}])
     return client.get(tensors["out"])
 

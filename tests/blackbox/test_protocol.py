@@ -236,7 +236,8 @@ def test_a_decode_loop_keeps_one_plan_and_its_workspace_as_it_grows(daemon, clie
         table = inline(np.arange(2 * pages, dtype="i4").reshape(2, pages))
         lengths = inline(np.array([16 * pages, 15 * pages], "i4"))
         tensors = {"q": q, "kv": kv, "block_table": table, "kv_lens": lengths}
-        out = from_inline(client.ask("call", op="mla_decode", tensors=tensors)["outputs"]["out"])
+        reply = client.ask("call", op="mla_decode", tensors=tensors, options={"sm_scale": 1 / 24})
+        out = from_inline(reply["outputs"]["out"])
         assert np.allclose(out, 1, atol=1e-3)
         stats = daemon.stats()
         seen.add((stats["plans"]["misses"], stats["memory"]["workspace_bytes"]))

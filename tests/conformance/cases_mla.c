@@ -75,6 +75,30 @@ static void speculation(trial *t, kv_format format) {
                                        .unowned = 3});
 }
 
+/* Pieces of prompts beside single tokens. One request has more queries than rows. */
+static void prompts(trial *t, kv_format format) {
+    const char *name = FORMAT_NAMES[format];
+    for (int heads = 1; heads <= 20; heads += 19)
+        if (begin(t, heads == 1 || format == KV_BF16 ? SMALL : LARGE, "mla_decode/%s/prompt/h%d",
+                  name, heads))
+            check_mla(t, (mla_problem){format, heads == 1 ? CSR : TABLE, .heads = heads,
+                                       .lengths = LIST(70, 80, 0, 3), .unowned = 2,
+                                       .queries = LIST(1, heads == 1 ? 70 : 19, 0, 11)});
+    if (begin(t, LARGE, "mla_decode/%s/prompt/topk", name))
+        check_mla(t, (mla_problem){format, TOPK, .heads = 20, .lengths = LIST(70, 9),
+                                   .queries = LIST(30, 1)});
+    for (int heads = 3; heads <= 12; heads += 9) {
+        if (!begin(t, LARGE, "mla_decode/%s/prompt/long/h%d", name, heads)) continue;
+        op_call call = build_mla(t, (mla_problem){format, .heads = heads,
+                                                  .lengths = LIST(600 / heads, 700, 500, 9),
+                                                  .queries = LIST(600 / heads, 1, 40, 1)});
+        check(t, &call);
+        note(t, heads == 3 ? "batch_invariant" : "num_splits=2");
+        call.options[heads == 3 ? MLA_BATCH_INVARIANT : MLA_NUM_SPLITS] = heads == 3 ? 1 : 2;
+        check(t, &call);
+    }
+}
+
 static void splits(trial *t, kv_format format, int heads) {
     static const int bounds[] = {0, 1, 2, 7, 1000};
     if (!begin(t, heads == 16 ? SMALL : LARGE, "mla_decode/%s/num_splits/h%d", FORMAT_NAMES[format],
@@ -160,6 +184,7 @@ SUITE(mla_decode) {
         if (begin(t, LARGE, "mla_decode/%s/head_counts", FORMAT_NAMES[format]))
             every_head_count(t, format, format == KV_FP8 ? 1 : 14);
         speculation(t, format);
+        prompts(t, format);
         for (int heads = 16; heads <= 64; heads *= 4) {
             splits(t, format, heads);
             options(t, format, heads);

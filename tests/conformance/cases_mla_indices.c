@@ -18,7 +18,6 @@ static const struct {
     {"qo_indptr_negative", TABLE, true, MLA_QO_INDPTR, 0, -1},
     {"qo_indptr_falls", CSR, true, MLA_QO_INDPTR, 2, 1},
     {"qo_indptr_leaves_q", TOPK, true, MLA_QO_INDPTR, 4, TOKENS + 1},
-    {"qo_indptr_nine_queries", TABLE, true, MLA_QO_INDPTR, 3, 5},
     {"kv_indptr_negative", CSR, false, MLA_KV_INDPTR, 0, -1},
     {"kv_indptr_falls", CSR, true, MLA_KV_INDPTR, 4, 47},
     {"kv_indptr_leaves_kv_indices", CSR, false, MLA_KV_INDPTR, 4, ENTRIES + 1},

@@ -11,7 +11,7 @@ enum { SPARE_PAGES = 3, FP8_DEVIATION = 120, Q_DEVIATION = 2 };
 const char *const FORMAT_NAMES[FORMAT_COUNT] = {"bf16", "f16", "fp8", "mxfp4", "fp8_ds"};
 const char *const WAY_NAMES[WAY_COUNT] = {"table", "csr", "topk", "csr_full_pages", "csr_range"};
 
-static const dcd_dtype DTYPES[FORMAT_COUNT] = {DCD_BF16, DCD_F16, DCD_E4M3, DCD_E2M1, DCD_U8};
+static const dcd_dtype DTYPES[FORMAT_COUNT] = {DCD_BF16, DCD_F16, DCD_E4M3, DCD_E2M1, DCD_E4M3};
 static const int ROWS[FORMAT_COUNT] = {MLA_KEY, MLA_KEY, MLA_KEY, MLA_MXFP4_BYTES,
                                        MLA_FP8_DS_BYTES};
 
@@ -194,6 +194,7 @@ op_call build_mla(trial *t, mla_problem problem) {
         b.used_pages += pages_of(&b, request);
         b.longest = MAX(b.longest, length_of(&b, request));
     }
+    b.call.options[MLA_SM_SCALE] = 1.0 / 24;
     build_cache(&b);
     build_queries(&b);
     (problem.way == TABLE ? build_table : problem.way == TOPK ? build_topk : build_csr)(&b);

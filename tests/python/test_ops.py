@@ -129,7 +129,7 @@ def test_a_cache_of_fp4_with_e8m0_scales(run, kit):
     cache = dict(kv=kv, kv_scale=kit.put((scales * 4).astype(ml_dtypes.float8_e8m0fnu)))
     run("mla_append", rows=kit.put(rows), slots=kit.put(np.array([1])), **cache)
     top = kit.put(np.array([[1]]))
-    out = run("mla_decode", q=kit.put(normal(1, 1, 1, 576)), topk_indices=top, **cache)
+    out = run("mla_decode", q=kit.put(normal(1, 1, 1, 576)), topk_indices=top, sm_scale=1, **cache)
     assert_close(kit.get(out)[0], rows[:, :512])
 
 

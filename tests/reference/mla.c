@@ -176,7 +176,7 @@ static bool reuses_too_much(const attention *a, int64_t batch) {
 
 static void find_sights(const attention *a) {
     const int64_t batch = a->qo_indptr.dtype ? a->qo_indptr.shape[0] - 1 : a->tokens;
-    if (a->qo_indptr.dtype && !is_partition(&a->qo_indptr, a->tokens, MAX_REQUEST_TOKENS)) {
+    if (a->qo_indptr.dtype && !is_partition(&a->qo_indptr, a->tokens, a->tokens)) {
         blame(a->w, MLA_QO_INDPTR);
         return;
     }

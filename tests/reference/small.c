@@ -1,20 +1,17 @@
-/* mla_append, quantize_fp8 and copy. Their results are exact: quotients are taken in fp32, as the
+/* quantize_fp8 and copy. Their results are exact: quotients are taken in fp32, as the
  * contract has it, and then rounded once. */
 #include "tests/reference/walk.h"
 
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
-/* NaN takes no part. */
-static float largest_magnitude(const double *values, int64_t count) {
+float ref_largest(const double *values, int64_t count) {
     double largest = 0;
     for (int64_t i = 0; i < count; i++) largest = fmax(largest, fabs(values[i]));
     return (float)largest;
 }
 
-/* Divides and rounds in place, saturating. */
-static void quantize(double *values, int64_t count, float scale, dcd_dtype dtype) {
+void ref_quantize(double *values, int64_t count, float scale, dcd_dtype dtype) {
     const double most = dtype == DCD_F16 ? 65504 : INFINITY;
     for (int64_t i = 0; i < count; i++) {
         const double quotient = (float)values[i] / scale;
@@ -28,7 +25,7 @@ float fp8_scale_of(const op_tensor *x) {
     float largest = 1e-12F;
     for (int64_t row = 0; row < ref_row_count(x); row++) {
         ref_get_row(x->layout.dtype, ref_row_at(x, row), length, values);
-        largest = fmaxf(largest, largest_magnitude(values, length));
+        largest = fmaxf(largest, ref_largest(values, length));
     }
     free(values);
     return largest / 448;
@@ -46,7 +43,7 @@ static void quantize_row(const void *shared, int64_t row) {
     const int64_t length = ref_row_length(x);
     double *values = allocate(length, sizeof *values);
     ref_get_row(x->layout.dtype, ref_row_at(x, row), length, values);
-    quantize(values, length, q->scale, DCD_E4M3);
+    ref_quantize(values, length, q->scale, DCD_E4M3);
     emit_exact(q->w, &out, ref_row_at(&q->w->call->tensors[QUANTIZE_OUT], row), DCD_E4M3, length,
                values);
     free(values);
@@ -60,94 +57,6 @@ void walk_quantize_fp8(walk *w) {
     const view scale = view_of(w, QUANTIZE_SCALE, 0);
     emit_exact(w, &scale, scale.data, DCD_F32, 1, &(double){q.scale});
     for_units(ref_row_count(x), 100.0 * (double)elements, quantize_row, &q);
-}
-
-typedef struct appender {
-    const walk *w;
-    view rows, slots, kv, kv_scale;
-    int64_t row_length;
-    int32_t *writers; /* of each cache row */
-} appender;
-
-static double mxfp4_scale(const double *values) {
-    for (int i = 0; i < 32; i++)
-        if (isnan(values[i])) return NAN;
-    const float largest = largest_magnitude(values, 32);
-    uint32_t bits;
-    memcpy(&bits, &largest, sizeof bits);
-    const int exponent = (int)((bits + 0x200000) >> 23) - 127 - 2;
-    return ldexp(1, exponent < -127 ? -127 : exponent);
-}
-
-static void append_mxfp4(const appender *a, const char *row, const char *scale_row, double *values,
-                         bool known) {
-    for (int64_t block = 0; block < MLA_MXFP4_SCALES; block++) {
-        double *part = values + block * 32;
-        const double scale = mxfp4_scale(part);
-        quantize(part, 32, (float)scale, DCD_E2M1);
-        emit_exact(a->w, &a->kv, row + block * 16, DCD_E2M1, 32,
-                   known && !isnan(scale) ? part : NULL);
-        emit_exact(a->w, &a->kv_scale, scale_row + block, DCD_E8M0, 1, known ? &scale : NULL);
-    }
-}
-
-static void append_fp8_ds(const appender *a, const char *row, double *values, bool known) {
-    double scales[4];
-    for (int64_t tile = 0; tile < 4; tile++) {
-        const float least = fmaxf(largest_magnitude(values + tile * 128, 128) / 448, 1e-4F);
-        scales[tile] = exp2(ceil(log2((double)least)));
-        quantize(values + tile * 128, 128, (float)scales[tile], DCD_E4M3);
-    }
-    quantize(values + MLA_VALUE, MLA_KEY - MLA_VALUE, 1, DCD_BF16);
-    emit_exact(a->w, &a->kv, row, DCD_E4M3, MLA_VALUE, known ? values : NULL);
-    emit_exact(a->w, &a->kv, row + MLA_VALUE, DCD_F32, 4, known ? scales : NULL);
-    emit_exact(a->w, &a->kv, row + MLA_VALUE + 16, DCD_BF16, MLA_KEY - MLA_VALUE,
-               known ? values + MLA_VALUE : NULL);
-}
-
-static void append_row(const void *shared, int64_t token) {
-    const appender *a = shared;
-    const int64_t slot = view_index(&a->slots, token, 0);
-    if (slot < 0 || slot >= a->kv.shape[0] * a->kv.shape[1]) return;
-    const int64_t page = slot / a->kv.shape[1];
-    const int64_t offset = slot % a->kv.shape[1];
-    const char *row = view_at(&a->kv, page, offset, 0);
-    const bool known = a->writers[slot] == 1;
-    double values[MLA_KEY];
-    ref_get_row(a->rows.dtype, view_at(&a->rows, token, 0, 0), MLA_KEY, values);
-
-    if (a->row_length == MLA_MXFP4_BYTES) {
-        append_mxfp4(a, row, view_at(&a->kv_scale, page, offset, 0), values, known);
-    } else if (a->row_length == MLA_FP8_DS_BYTES) {
-        append_fp8_ds(a, row, values, known);
-    } else {
-        const dcd_dtype dtype = a->kv_scale.dtype ? DCD_E4M3 : a->kv.dtype;
-        quantize(values, MLA_KEY, a->kv_scale.dtype ? (float)view_get(&a->kv_scale, 0, 0) : 1,
-                 dtype);
-        emit_exact(a->w, &a->kv, row, dtype, MLA_KEY, known ? values : NULL);
-    }
-}
-
-void walk_mla_append(walk *w) {
-    const op_tensor *tensors = w->call->tensors;
-    appender a = {
-        .w = w,
-        .rows = view_of(w, APPEND_ROWS, 2),
-        .slots = view_of(w, APPEND_SLOTS, 1),
-        .kv = view_of(w, APPEND_KV, tensors[APPEND_KV].layout.ndim),
-        .kv_scale = view_of(w, APPEND_KV_SCALE, tensors[APPEND_KV_SCALE].layout.ndim),
-        .row_length = ref_row_length(&tensors[APPEND_KV]),
-    };
-    const int64_t tokens = a.rows.shape[0];
-    const int64_t capacity = a.kv.shape[0] * a.kv.shape[1];
-    a.writers = allocate(capacity, sizeof *a.writers);
-    for (int64_t token = 0; token < tokens; token++) {
-        const int64_t slot = view_index(&a.slots, token, 0);
-        if (slot >= capacity) blame(w, APPEND_SLOTS);
-        if (slot >= 0 && slot < capacity) a.writers[slot]++;
-    }
-    for_units(tokens, 100.0 * MLA_KEY * (double)tokens, append_row, &a);
-    free(a.writers);
 }
 
 typedef struct copier {

@@ -62,6 +62,10 @@ void for_units(int64_t units, double cost, unit_task *task, const void *shared);
 /* Zeroed; aborts when memory runs out. */
 void *allocate(int64_t count, size_t size);
 double dot(const double *a, const double *b, int64_t count);
+/* NaN takes no part. */
+float ref_largest(const double *values, int64_t count);
+/* Divides and rounds in place, saturating. */
+void ref_quantize(double *values, int64_t count, float scale, dcd_dtype dtype);
 /* The scale that quantize_fp8 gives this tensor. */
 float fp8_scale_of(const op_tensor *x);
 

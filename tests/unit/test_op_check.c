@@ -17,7 +17,8 @@
 
 #include <cmocka.h>
 
-#define MLA_COMMON "mla_decode q=bf16[4,16,576] kv=bf16[9,64,576] out=bf16[4,16,512] lse=f32[4,16] "
+#define MLA_COMMON                                                                                 \
+    "mla_decode q=bf16[4,16,576] kv=bf16[9,64,576] out=bf16[4,16,512] lse=f32[4,16] sm_scale:0.1 "
 #define TABLE MLA_COMMON "block_table=i32[4,3] kv_lens=i32[4] "
 #define CSR MLA_COMMON "kv_indptr=i32[5] kv_indices=i32[20] "
 #define TOPK MLA_COMMON "topk_indices=i32[4,100] "

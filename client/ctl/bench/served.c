@@ -52,7 +52,7 @@ static dcd_code open_call(worker *w, dcd_error *error) {
     options.name = "decodectl bench";
     options.priority = w->load->priority;
     TRY(dcd_connect(w->target->url, &options, &s->client, error));
-    s->calls[0] = dcd_call_new(op_table[w->load->op->op].name);
+    s->calls[0] = scene_call(w->scene);
     for (int i = 1; i < w->load->calls; i++) s->calls[i] = s->calls[0];
     for (int i = 0; i < OP_MAX_TENSORS; i++)
         if (w->scene->host.tensors[i].data) TRY(place_tensor(w, i, error));

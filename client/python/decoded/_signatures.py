@@ -31,7 +31,7 @@ class Ops(abc.ABC):
         topk_indices: Array | None = None,
         out: Array | None = None,
         lse: Array | None = None,
-        sm_scale: float = 1 / 24,
+        sm_scale: float,
         logit_cap: float = 0.0,
         causal: bool = True,
         num_splits: int = 0,
