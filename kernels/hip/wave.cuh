@@ -170,6 +170,7 @@ DEVICE float fast_tanh(float x) {
 // As the shared kernels spell them. The C library has these names too, so no function can.
 #define __expf fast_exp
 #define __log2f fast_log2
+#define rsqrtf fast_rsqrt
 #define __fdividef fast_divide
 #define log1pf log_of_one_plus
 
