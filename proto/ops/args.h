@@ -8,6 +8,7 @@
 #include "proto/ops/gemv.h"
 #include "proto/ops/gqa.h"
 #include "proto/ops/mla.h"
+#include "proto/ops/rms_norm.h"
 #include "proto/ops/route.h"
 #include "proto/ops/runs.h"
 #include "proto/ops/sample.h"
