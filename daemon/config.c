@@ -1,5 +1,7 @@
 #include "daemon/config.h"
 
+#include "daemon/log.h"
+
 #include <arpa/inet.h>
 #include <ctype.h>
 #include <errno.h>
@@ -8,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef enum setting_kind {
     TEXT,
@@ -53,7 +56,7 @@ static const setting settings_table[] = {
     {"tls-key", TEXT, AT(tls_key), "FILE", NULL, 0, 0, "its PEM key (default: in the same file)"},
     {"token-file", TEXT, AT(token_file), "FILE", NULL, 0, 0, "the secret that TCP clients must give"},
     {"insecure", SWITCH, AT(insecure), NULL, NULL, 0, 0,
-     "listen beyond loopback without TLS or a token"},
+     "listen on TCP without a token, or beyond loopback without TLS"},
     {"no-imports", SWITCH, AT(no_imports), NULL, NULL, 0, 0, "refuse clients' own allocations"},
     {"no-merge", SWITCH, AT(no_merge), NULL, NULL, 0, 0, "do not merge clients' GEMV calls"},
     {"max-memory", BYTES, AT(max_memory), "BYTES", NULL, 1, ANY_SIZE,
@@ -171,16 +174,37 @@ static dcd_code add_checkpoint(const char *text, size_t length, void *loads, dcd
     return DCD_OK;
 }
 
-/* A variable may hold several items, with spaces between them. */
+#define SPACES " \t\n\v\f\r"
+
+/* Copies the item that starts `*text`, without its quotes, and moves past it. A quote counts at the
+ * item's start or after an equals sign, so that an apostrophe within a name is no quote. */
+static dcd_code take_item(const char **text, char item[2 * PATH_MAX], size_t *length,
+                          dcd_error *error) {
+    const char *start = *text, *at = start;
+    char quote = 0;
+    for (*length = 0; *at && (quote || !strchr(SPACES, *at)); at++) {
+        if (*length == 2 * PATH_MAX) return fail(error, DCD_BAD_ARGUMENT, "an item is too long");
+        if (*at == quote)
+            quote = 0;
+        else if (!quote && strchr("'\"", *at) && (at == start || at[-1] == '='))
+            quote = *at;
+        else
+            item[(*length)++] = *at;
+    }
+    *text = at + strspn(at, SPACES);
+    return quote ? fail(error, DCD_BAD_ARGUMENT, "the quote in %s is never closed", start) : DCD_OK;
+}
+
+/* A variable may hold several items, with white space between them. */
 static dcd_code add_items(item_adder *add, const char *text, bool from_variable, void *list,
                           dcd_error *error) {
-    const char *separators = from_variable ? " " : "";
-    text += strspn(text, separators);
-    do {
-        const size_t length = strcspn(text, separators);
-        TRY(add(text, length, list, error));
-        text += length + strspn(text + length, separators);
-    } while (*text);
+    if (!from_variable) return add(text, strlen(text), list, error);
+    for (text += strspn(text, SPACES); *text;) {
+        char item[2 * PATH_MAX] = "";
+        size_t length;
+        TRY(take_item(&text, item, &length, error));
+        TRY(add(item, length, list, error));
+    }
     return DCD_OK;
 }
 
@@ -211,15 +235,66 @@ static dcd_code apply(const setting *s, const char *text, bool from_variable, co
     }
 }
 
+typedef struct variable_name {
+    char text[64];
+} variable_name;
+
+static variable_name variable_of(const setting *s) {
+    variable_name name;
+    snprintf(name.text, sizeof name.text, "DECODED_%s", s->flag);
+    for (char *c = name.text; *c; c++) *c = (char)(*c == '-' ? '_' : toupper((unsigned char)*c));
+    return name;
+}
+
 static dcd_code apply_fallback(const setting *s, config *settings, dcd_error *error) {
-    char variable[64];
-    snprintf(variable, sizeof variable, "DECODED_%s", s->flag);
-    for (char *c = variable; *c; c++) *c = (char)(*c == '-' ? '_' : toupper((unsigned char)*c));
-    const char *text = getenv(variable);
+    const char *text = getenv(variable_of(s).text);
     if (!text || !text[0]) text = s->initial;
     if (!text || apply(s, text, true, settings, error) == DCD_OK) return DCD_OK;
-    error_prefix(error, "%s", variable);
+    error_prefix(error, "%s", variable_of(s).text);
     return DCD_BAD_ARGUMENT;
+}
+
+/* systemd takes the quotes off "/my models/main", so a whole value that is a path gets them back.
+ */
+static void settle_variable(const setting *s) {
+    const char *text = getenv(variable_of(s).text);
+    if (!text) return;
+    text += strspn(text, SPACES);
+    size_t length = strlen(text);
+    while (length > 0 && strchr(SPACES, text[length - 1])) length--;
+    static checkpoint_list whole;
+    whole = (checkpoint_list){0};
+    const bool is_path = s->kind == CHECKPOINTS &&
+                         add_checkpoint(text, length, &whole, NULL) == DCD_OK &&
+                         access(whole.items[0].path, F_OK) == 0;
+    const char *quote = !is_path ? "" : strchr(text, '"') ? "'" : "\"";
+    char *settled;
+    if (asprintf(&settled, "%s%.*s%s", quote, (int)length, text, quote) < 0) return;
+    setenv(variable_of(s).text, settled, 1);
+    free(settled);
+}
+
+static bool is_known_variable(const char *name, size_t length) {
+    for (const setting *s = settings_table; s < settings_table + SETTING_COUNT; s++) {
+        const variable_name known = variable_of(s);
+        if (strlen(known.text) == length && strncmp(name, known.text, length) == 0) return true;
+    }
+    return starts_with(name, "DECODED_URL=");
+}
+
+void config_settle_variables(void) {
+    for (const setting *s = settings_table; s < settings_table + SETTING_COUNT; s++)
+        settle_variable(s);
+}
+
+void config_report_unknown_variables(void) {
+    for (char **entry = environ; *entry; entry++) {
+        const size_t length = strcspn(*entry, "=");
+        if (strncasecmp(*entry, "DECODED_", strlen("DECODED_")) == 0 &&
+            !is_known_variable(*entry, length))
+            log_line("warning: %.*s is no setting, and is ignored; see --help", (int)length,
+                     *entry);
+    }
 }
 
 static void print_help(void) {
@@ -247,21 +322,31 @@ static bool is_loopback(const char *url) {
     return strcmp(name, "localhost") == 0 || strcmp(name, "[::1]") == 0;
 }
 
-static dcd_code check_exposure(const config *settings, const char *url, bool asks_token,
-                               dcd_error *error) {
+static dcd_code check_exposure(const config *settings, const char *url, dcd_error *error) {
     const bool tls = starts_with(url, "tls+");
     if (tls && !settings->tls_cert)
         return fail(error, DCD_BAD_ARGUMENT, "%s needs --tls-cert", url);
     if (ipc_path(url) || is_loopback(url) || settings->insecure) return DCD_OK;
-    if (!asks_token)
-        return fail(error, DCD_BAD_ARGUMENT,
-                    "the stats socket takes no token, so %s, beyond loopback, needs --insecure",
-                    url);
     if (tls && settings->token_file) return DCD_OK;
     return fail(error, DCD_BAD_ARGUMENT,
                 "%s is beyond loopback: use tls+tcp:// with --tls-cert and --token-file, or give "
                 "--insecure",
                 url);
+}
+
+static dcd_code check_local(const url_list *list, dcd_error *error) {
+    for (int i = 0; i < list->count; i++)
+        if (!ipc_path(list->urls[i].text))
+            return fail(error, DCD_BAD_ARGUMENT,
+                        "every user of this machine can reach %s: give --token-file, or --insecure",
+                        list->urls[i].text);
+    return DCD_OK;
+}
+
+dcd_code config_check_tokenless(const config *settings, dcd_error *error) {
+    if (settings->token_file || settings->insecure) return DCD_OK;
+    TRY(check_local(&settings->listen, error));
+    return check_local(&settings->stats, error);
 }
 
 static dcd_code settle_urls(config *settings, dcd_error *error) {
@@ -271,10 +356,10 @@ static dcd_code settle_urls(config *settings, dcd_error *error) {
         TRY(add_url(shared, strlen(shared), listen, error));
     if (listen->count == 0) TRY(user_url(true, &listen->urls[listen->count++], error));
     for (int i = 0; i < listen->count; i++)
-        TRY(check_exposure(settings, listen->urls[i].text, true, error));
+        TRY(check_exposure(settings, listen->urls[i].text, error));
 
     url_list *stats = &settings->stats;
-    if (stats->count) TRY(check_exposure(settings, stats->urls[0].text, false, error));
+    if (stats->count) TRY(check_exposure(settings, stats->urls[0].text, error));
     /* The administrator is known only over ipc://. */
     if (ipc_path(stats->urls[0].text) || !config_local_url(settings)) return DCD_OK;
     struct sockaddr_un address;

@@ -24,7 +24,8 @@ typedef struct checkpoint_list {
 } checkpoint_list;
 
 typedef struct config {
-    char **words; /* the command line */
+    char **words;  /* the command line */
+    bool is_spare; /* no setting: the program on disk failed, and this is the last that served */
     const char *backend;
     uint64_t device;
     url_list listen;
@@ -43,9 +44,17 @@ typedef struct config {
     uint64_t lease_ms, gap_ms, stall_ms, drain_ms, spin_us;
 } config;
 
+/* For the keeper, before it parses: trims the variables, and settles what depends on the files that
+ * exist now, so that all its engines read the same settings. */
+void config_settle_variables(void);
+/* Logs each DECODED_* variable that is no setting. */
+void config_report_unknown_variables(void);
 /* From the defaults, then DECODED_* variables, then the flags. `*finished` is set when --help or
  * --version has done all there is to do. */
 dcd_code config_parse(int argc, char **argv, config *settings, bool *finished, dcd_error *error);
+/* Refuses TCP with neither a token nor --insecure. Only a first start does: an engine that takes
+ * over such a daemon keeps its memory and clients, and lets no new client in over TCP. */
+dcd_code config_check_tokenless(const config *settings, dcd_error *error);
 
 void config_fit_device(config *settings, uint64_t memory_bytes, bool is_cpu);
 /* The first ipc:// URL to listen on, or NULL. */

@@ -9,8 +9,8 @@
 #include "daemon/handlers/descriptor_requests.h"
 #include "daemon/handlers/handlers.h"
 #include "daemon/handlers/steps.h"
+#include "daemon/keeper/spare.h"
 #include "daemon/log.h"
-#include "daemon/net/reaper_watch.h"
 #include "daemon/recovery/restart.h"
 #include "daemon/recovery/restore.h"
 #include "daemon/session/gate.h"
@@ -25,6 +25,8 @@ enum {
     TICK_MS = 100,
     DRAIN_TICK_MS = 5,
     LINGER_MS = 40, /* for replies that nng holds to reach their sockets */
+    STUCK_MS =
+        200, /* a restart leaves the replies of a client that takes none to the next engine */
     STATS_MESSAGE_BYTES = 1 << 20,
 };
 
@@ -44,7 +46,6 @@ typedef struct engine {
     transport *requests, *stats;
     descriptor_server descriptors;
     credentials credentials;
-    reaper_watch reaper;
     scheduler *scheduler;
     device_stats device_stats;
     heap heap;
@@ -124,8 +125,10 @@ static void close_clients(engine *e) {
     names_clear(&e->names);
 }
 
-static bool is_quiet(const engine *e) {
-    if (!transport_flushed(e->requests) || (e->stats && !transport_flushed(e->stats))) return false;
+static bool is_quiet(const engine *e, uint64_t now) {
+    const uint64_t stuck_before = e->restarting ? now - STUCK_MS * NS_PER_MS : 0;
+    if (!transport_flushed(e->requests, stuck_before)) return false;
+    if (e->stats && !transport_flushed(e->stats, stuck_before)) return false;
     if (e->phase == CLOSING) return !e->clients.by_id && e->heap.slabs_releasing == 0;
     return e->dispatcher.active == 0 && scheduler_drained(e->scheduler);
 }
@@ -143,7 +146,7 @@ static void continue_drain(engine *e, uint64_t now) {
         if (e->restarting) exit_for_successor(e);
         _exit(e->failed ? EXIT_FAILURE : EXIT_SUCCESS);
     }
-    if (!is_quiet(e))
+    if (!is_quiet(e, now))
         e->quiet_since_ns = 0;
     else if (!e->quiet_since_ns)
         e->quiet_since_ns = now;
@@ -211,14 +214,13 @@ static void on_tick(uv_timer_t *tick) {
     }
     journal_send(&e->journal, FRAME_BEAT, 0);
     clients_tick(&e->clients, now);
+    strangers_tick(transport_strangers(e->requests), now);
+    if (e->stats) strangers_tick(transport_strangers(e->stats), now);
     descriptors_tick(&e->descriptors, now);
     staging_offer(&e->staging);
     continue_restart(e, now);
     if (e->phase != SERVING) {
         continue_drain(e, now);
-    } else if (reaper_watch_tick(&e->reaper, &e->loop)) {
-        log_line("nng has stopped freeing closed connections");
-        drain(e, true);
     } else if (!e->ready) {
         become_ready(e);
     }
@@ -340,6 +342,7 @@ static dcd_code wire_parts(engine *e, uint64_t started_ns, dcd_error *error) {
         .loop = &e->loop, .handler = handle_descriptor_request, .context = &e->services};
     e->overview = (overview){.services = &e->services,
                              .errors = e->dispatcher.errors,
+                             .credentials = &e->credentials,
                              .mps = find_mps(e),
                              .started_ns = started_ns,
                              .context = e,
@@ -380,6 +383,7 @@ static dcd_code open_sockets(engine *e, dcd_error *error) {
     const config *settings = &e->settings;
     umask(S_IRWXG | S_IRWXO); /* a socket is private until it has its --socket-mode */
     TRY(transport_open(&e->loop, settings->max_message, on_request, e, &e->requests, error));
+    e->clients.transport = e->requests;
     for (int i = 0; i < settings->listen.count; i++) {
         const char *url = settings->listen.urls[i].text;
         TRY(transport_listen(e->requests, url, settings, &e->credentials, error));
@@ -426,6 +430,7 @@ static void announce(engine *e) {
     for (int i = 0; i < e->settings.stats.count; i++)
         log_line("stats on %s", e->settings.stats.urls[i].text);
     if (e->settings.metrics) log_line("metrics on port %d", http_port(&e->metrics.http));
+    spare_offer(e->journal.link, e->api);
     journal_send(&e->journal, FRAME_BEAT, 0);
     become_ready(e);
 }

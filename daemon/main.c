@@ -2,8 +2,10 @@
 #include "daemon/admin/checks.h"
 #include "daemon/engine.h"
 #include "daemon/keeper/keeper.h"
+#include "daemon/keeper/spare.h"
 #include "daemon/log.h"
 #include "daemon/recovery/restart.h"
+#include "kernels/backend.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -18,10 +20,20 @@ static void allow_all_descriptors(void) {
     setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+static int run_as_engine(config *settings, int link) {
+    const char *backend_path = NULL;
+    settings->is_spare = spare_begin(&backend_path);
+    backend_substitute(backend_path);
+    return engine_run(settings, link);
+}
+
 int main(int argc, char **argv) {
     config settings;
     dcd_error error;
     bool finished = false;
+    const char *link = getenv(KEEPER_LINK_VARIABLE);
+    log_open();
+    if (!link) config_settle_variables();
     if (config_parse(argc, argv, &settings, &finished, &error) != DCD_OK) {
         log_line("%s", error.message);
         return EXIT_USAGE;
@@ -35,7 +47,7 @@ int main(int argc, char **argv) {
     }
     signal(SIGPIPE, SIG_IGN);
     allow_all_descriptors();
-    const char *link = getenv(KEEPER_LINK_VARIABLE);
-    if (link) return engine_run(&settings, (int)strtol(link, NULL, 10));
+    if (link) return run_as_engine(&settings, (int)strtol(link, NULL, 10));
+    config_report_unknown_variables();
     return keeper_run(&settings);
 }

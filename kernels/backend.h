@@ -151,6 +151,8 @@ typedef struct backend {
  * ../lib from the program, and exports `const backend *decoded_backend(void)`.
  * DCD_UNSUPPORTED if this build has no such library. */
 dcd_code backend_load(const char *name, const backend **loaded, dcd_error *error);
+/* From now on a GPU's back end is this file, and not the one beside the program. NULL undoes it. */
+void backend_substitute(const char *path);
 
 /* Loads and opens, for a process of our own: it sets the drivers' environment variables. "auto"
  * takes the first GPU back end that has a device, else the CPU. A GPU that is present but fails, or

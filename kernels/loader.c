@@ -35,7 +35,12 @@ static bool find_near(const char *file, const char *folder, const char *name, ch
     return length < PATH_MAX && access(path, F_OK) == 0;
 }
 
+static const char *substitute;
+
+void backend_substitute(const char *path) { substitute = path; }
+
 static bool find_library(const char *name, char path[PATH_MAX]) {
+    if (substitute) return snprintf(path, PATH_MAX, "%s", substitute) < PATH_MAX;
     /* For a program, dladdr gives argv[0]; a bare name there says nothing of where it lies. */
     Dl_info self;
     if (dladdr(gpu_kinds, &self) && self.dli_fname && strchr(self.dli_fname, '/') &&

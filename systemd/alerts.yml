@@ -41,6 +41,12 @@ groups:
         annotations:
           summary: "The engines of {{ $labels.instance }} keep crashing"
 
+      - alert: DecodedOnSpare
+        expr: decoded_spare == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "The program on {{ $labels.instance }}'s disk does not start"
+
       - alert: DecodedOnCpu
         expr: decoded_build_info{backend="cpu"}
         for: 5m

@@ -50,11 +50,16 @@ static dcd_code wait_for_successor(const invocation *given, uint64_t epoch, int 
         if (code == DCD_DISCONNECTED) continue;
         TRY(code);
         const bool replaced = number_at(stats, "epoch") > epoch;
-        if (replaced)
+        const bool spare = json_is_true(value_at(stats, "spare"));
+        if (replaced && !spare)
             printf("Engine %" PRIu64 ", version %s, took over %zu clients in %.1f s.\n",
                    number_at(stats, "engine_pid"), text_at(stats, "version"),
                    json_array_size(value_at(stats, "clients")), (double)(now_ns() - start) / 1e9);
         json_decref(stats);
+        if (replaced && spare)
+            return fail(error, DCD_IO,
+                        "the program on disk did not start, so the last one that did has taken "
+                        "over again; see the daemon's log");
         if (replaced) return DCD_OK;
     }
     return fail(error, DCD_TIMEOUT, "no new engine has started yet; see the daemon's log");

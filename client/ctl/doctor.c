@@ -115,6 +115,10 @@ static void check_engine(checkup *c, json_t *stats) {
         say(c, ADVICE, "%" PRIu64 " of its engines have crashed", number_at(stats, "crashes"));
         say(c, FIX, "its log has the causes, as in 'journalctl -u decoded@0'");
     }
+    if (json_is_true(value_at(stats, "spare"))) {
+        say(c, PROBLEM, "the program on disk did not start, so the last one that did is serving");
+        say(c, FIX, "its log has the cause; mend that, and run 'decodectl restart'");
+    }
     if (strcmp(text_at(stats, "version"), dcd_version()) != 0) {
         say(c, ADVICE, "it has version %s, and this program %s", text_at(stats, "version"),
             dcd_version());

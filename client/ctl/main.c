@@ -1,8 +1,8 @@
 /* decodectl: finds the command, reads the flags and reports the result. command.h says how to add a
  * command. The common flags may stand before or after the command's name. */
 #include "client/ctl/command.h"
+#include "proto/wire/secret.h"
 
-#include <ctype.h>
 #include <getopt.h>
 #include <math.h>
 #include <stdlib.h>
@@ -23,13 +23,13 @@ static const flag common_flags[COMMON_FLAGS] = {
     [VERSION] = {"version", NULL, "show the version"},
 };
 
-enum { FIRST_FLAG_CODE = 256, HELP_COLUMN = 24, MAX_TOKEN = 4096, MAX_TIMEOUT_SECONDS = 1000000 };
+enum { FIRST_FLAG_CODE = 256, HELP_COLUMN = 24, MAX_TIMEOUT_SECONDS = 1000000 };
 
 typedef struct command_line {
     const command *command;
     const char *common[COMMON_FLAGS];
     invocation given;
-    char token[MAX_TOKEN + 1];
+    char *token;
     url_text stats_url;
 } command_line;
 
@@ -100,16 +100,6 @@ static dcd_code read_command_line(command_line *line, int argc, char **argv, dcd
     return DCD_OK;
 }
 
-static dcd_code read_token(const char *path, char token[MAX_TOKEN + 1], dcd_error *error) {
-    FILE *file = fopen(path, "re");
-    if (!file) return fail_errno(error, "cannot open %s", path);
-    size_t length = fread(token, 1, MAX_TOKEN, file);
-    fclose(file);
-    while (length > 0 && isspace((unsigned char)token[length - 1])) length--;
-    token[length] = '\0';
-    return length ? DCD_OK : fail(error, DCD_BAD_ARGUMENT, "%s holds no token", path);
-}
-
 static dcd_code read_timeout(const char *text, int32_t *timeout_ms, dcd_error *error) {
     char *end;
     const double seconds = strtod(text, &end);
@@ -132,8 +122,9 @@ static dcd_code apply_common_flags(command_line *line, dcd_error *error) {
     }
     if (common[TIMEOUT]) TRY(read_timeout(common[TIMEOUT], &given->options.timeout_ms, error));
     if (!common[TOKEN_FILE]) return DCD_OK;
+    TRY(secret_read(common[TOKEN_FILE], &line->token, error));
     given->options.auth = line->token;
-    return read_token(common[TOKEN_FILE], line->token, error);
+    return DCD_OK;
 }
 
 static dcd_code run_command(const command *chosen, const invocation *given, dcd_error *error) {
@@ -148,7 +139,7 @@ static dcd_code run_command(const command *chosen, const invocation *given, dcd_
 }
 
 static dcd_code run(int argc, char **argv, dcd_error *error) {
-    command_line line = {0};
+    static command_line line;
     TRY(read_command_line(&line, argc, argv, error));
     if (line.common[HELP]) {
         print_help(line.command);

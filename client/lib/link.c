@@ -2,6 +2,7 @@
 
 #include "proto/wire/keepalive.h"
 #include "proto/wire/local.h"
+#include "proto/wire/secret.h"
 
 #include <errno.h>
 #include <nng/protocol/reqrep0/req.h>
@@ -60,6 +61,8 @@ dcd_code options_complete(const dcd_options *given, dcd_options *options, dcd_er
     }
     if ((unsigned)options->priority > DCD_PRIORITY_HIGH)
         return fail(error, DCD_BAD_ARGUMENT, "options: %d is not a priority", options->priority);
+    if (options->auth)
+        TRY(secret_check((wire_bytes){options->auth, strlen(options->auth)}, "auth", error));
     if (!options->name) options->name = program_invocation_short_name;
     if (!options->timeout_ms) options->timeout_ms = DEFAULT_TIMEOUT_MS;
     if (!options->reconnect_ms) options->reconnect_ms = DEFAULT_RECONNECT_MS;

@@ -66,17 +66,17 @@ static dcd_code ask(const char *url, const dcd_options *given, const char *type,
     nng_socket socket;
     TRY(options_complete(given, &options, error));
     if (!url) TRY(default_stats_url(&usual, error));
+    if (!url) url = usual.text;
     TRY(link_open(&socket, error));
 
     wire_writer question;
     nng_msg *reply = NULL;
     wire_begin(&question);
     wire_put_text(&question, "type", type);
+    if (options.auth && !ipc_path(url)) wire_put_text(&question, "auth", options.auth);
     if (client_number) wire_put_uint(&question, "client", *client_number);
     dcd_code code = wire_finish(&question, error);
-    if (code == DCD_OK)
-        code =
-            round_trip(socket, url ? url : usual.text, &options, &question.buffer, &reply, error);
+    if (code == DCD_OK) code = round_trip(socket, url, &options, &question.buffer, &reply, error);
     if (code == DCD_OK) code = read_reply(reply, json, error);
     nng_msg_free(reply);
     wire_discard(&question);

@@ -32,6 +32,7 @@ static dcd_code check_every_start(const config *settings, dcd_error *error) {
 }
 
 dcd_code check_first_start(const config *settings, dcd_error *error) {
+    TRY(config_check_tokenless(settings, error));
     for (int i = 0; i < settings->load.count; i++)
         TRY(check_path("--load", settings->load.items[i].path, R_OK, error));
     return check_every_start(settings, error);

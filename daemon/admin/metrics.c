@@ -129,6 +129,8 @@ static void put_engine(page *p, const overview *view) {
     single(p, "engine_restarts_total", s->journal->ledger->epoch - 1, "Engines after the first.");
     single(p, "engine_crashes_total", engine_crashes(s->journal->ledger),
            "Engines that ended without a drain.");
+    single(p, "spare", s->settings->is_spare,
+           "1 while the last program that served stands in for the one on disk.");
     begin(p, "errors_total", "Requests that failed, by code.");
     for (int code = DCD_OK + 1; code < CODE_COUNT; code++)
         sample(p, "code", dcd_code_name((dcd_code)code), count_of(&view->errors[code]));

@@ -8,6 +8,7 @@
 typedef struct overview {
     const services *services;
     const counter *errors; /* by code */
+    const credentials *credentials;
     mps_state mps;
     uint64_t started_ns;
 

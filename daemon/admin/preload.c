@@ -5,6 +5,8 @@
 #include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -29,21 +31,38 @@ static dcd_code start_loader(preload *p, const checkpoint_setting *load, dcd_err
     *rest = load->path;
 
     log_line("loading %s", load->path);
-    const pid_t self = getpid(), child = fork();
+    p->output = memfd_create("decoded-loader", MFD_CLOEXEC);
+    p->output_read = 0;
+    const pid_t self = getpid(), child = p->output < 0 ? -1 : fork();
     if (child < 0) return fail_errno(error, "cannot start %s", decodectl);
     p->loader = child;
     if (child > 0) return DCD_OK;
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == self &&
-        dup2(STDERR_FILENO, STDOUT_FILENO) >= 0)
+        dup2(p->output, STDOUT_FILENO) >= 0 && dup2(p->output, STDERR_FILENO) >= 0)
         execv(decodectl, (char *const *)words);
     _exit(EXIT_FAILURE);
+}
+
+/* Through the log, which unlike the loader's own writing neither waits nor fails. */
+static void relay_output(preload *p, bool ended) {
+    char text[900];
+    for (ssize_t size; (size = pread(p->output, text, sizeof text, p->output_read)) > 0;) {
+        const char *end = memchr(text, '\n', (size_t)size);
+        if (!end && !ended && size < (ssize_t)sizeof text) return;
+        const int length = (int)(end ? end - text : size);
+        log_line("%.*s", length, text);
+        p->output_read += length + (end != NULL);
+    }
 }
 
 dcd_code preload_continue(preload *p, dcd_error *error) {
     const checkpoint_setting *load = &p->settings->load.items[p->ledger->loads_done];
     if (!p->loader) return start_loader(p, load, error);
     int status = -1;
-    if (waitpid(p->loader, &status, WNOHANG) == 0) return DCD_OK;
+    const bool ended = waitpid(p->loader, &status, WNOHANG) != 0;
+    relay_output(p, ended);
+    if (!ended) return DCD_OK;
+    close_fd(&p->output);
     p->loader = 0;
     if (status != 0) return fail(error, DCD_IO, "--load: cannot load %s", load->path);
     p->ledger->loads_done++;

@@ -10,6 +10,8 @@ typedef struct preload {
     const config *settings;
     ledger *ledger;
     pid_t loader; /* 0 unless a checkpoint is being read */
+    int output;   /* a file that takes what the loader prints */
+    off_t output_read;
 } preload;
 
 bool preload_done(const preload *p);

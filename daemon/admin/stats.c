@@ -100,11 +100,12 @@ static void put_build(wire_writer *reply) {
 
 static dcd_code handle_stats(const overview *view, const wire_value *fields, wire_writer *reply,
                              dcd_error *error) {
-    TRY(wire_only(fields, "type", error));
+    TRY(wire_only(fields, "type auth", error));
     const services *s = view->services;
     wire_put_int(reply, "engine_pid", getpid());
     wire_put_int(reply, "keeper_pid", getppid());
     wire_put_text(reply, "version", DECODED_VERSION);
+    wire_put_bool(reply, "spare", s->settings->is_spare);
     wire_put_text(reply, "state", view->state(view->context));
     wire_put_uint(reply, "restarts", s->journal->ledger->epoch - 1);
     wire_put_uint(reply, "crashes", engine_crashes(s->journal->ledger));
@@ -138,6 +139,9 @@ static dcd_code handle(const overview *view, exchange **x, const wire_value *fie
     static const char *const types[] = {"stats", "evict", "restart", NULL};
     int type = STATS;
     TRY(wire_get_choice(fields, "type", WIRE_REQUIRED, types, &type, error));
+    if (!exchange_peer(*x).local)
+        TRY(credentials_admit(view->credentials, view->services->settings, fields, error));
+    exchange_recognise(*x);
     if (type == STATS) return handle_stats(view, fields, reply, error);
     if (!is_administrator(exchange_peer(*x).uid))
         return fail(error, DCD_DENIED, "only root and the daemon's own user may %s, over ipc://",

@@ -1,6 +1,11 @@
-/* One thread and one poll loop. It never uses nng or a GPU driver, so it may fork. */
+/* One thread and one poll loop. It never uses nng or a GPU driver, so it may fork.
+ *
+ * Once an engine has been ready there is memory to lose, and the keeper never gives up: it tries
+ * the program on disk and the spare in turn until one of them serves. */
 #include "daemon/keeper/keeper.h"
 
+#include "daemon/keeper/addresses.h"
+#include "daemon/keeper/spare.h"
 #include "daemon/keeper/store.h"
 #include "daemon/log.h"
 
@@ -22,27 +27,31 @@
 
 enum {
     TICK_MS = 100,
-    START_MS = 60000,    /* for an engine to begin serving */
-    SUSPENDED_MS = 500,  /* for one that a signal stopped to be continued */
-    SHORT_LIFE_MS = 500, /* an engine that serves for less counts towards a crash loop */
-    MAX_SHORT_LIVES = 8,
+    FIRST_START_MS = 60000, /* for an engine to begin serving; doubled whenever one needs more */
+    SUSPENDED_MS = 500,     /* for one that a signal stopped to be continued */
+    HEALTHY_MS = 500,       /* an engine that is ready for less has failed */
+    MAX_FIRST_FAILURES = 8, /* while none has ever been ready */
+    MAX_SHORT_LIVES = 3,    /* of a new program that does start */
     FIRST_BACKOFF_MS = 50,
+    MAX_DOUBLINGS = 5,
     WATCHDOG_MS = 500,
+    MOST_PATIENCE_S = 30, /* with a link that is stuck; well within the unit's WatchdogSec */
 };
 
 typedef struct keeper {
     const config *settings;
     char program[PATH_MAX]; /* a path, so that a restart runs the file that is there then */
+    spare proven, offered;  /* the spare, and this engine's files until it has proved healthy */
     store records;
     int signals;
     bool stopping, ever_served, ever_ready;
-    int short_lives;
-    uint64_t watchdog_ns;
+    unsigned failures; /* of engines in a row */
+    uint64_t start_ms, watchdog_ns;
 
     pid_t engine;
     int link;
     uint64_t ready_ns; /* 0 until this engine is ready */
-    bool serving, suspended;
+    bool runs_spare, serving, healthy, suspended;
     uint64_t silent_ms; /* counted in ticks, so that a paused machine is no stall */
 } keeper;
 
@@ -52,16 +61,26 @@ static void become_engine(keeper *k, pid_t parent, int link) {
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) _exit(EXIT_FAILURE);
     /* The signals stay blocked; the engine takes them once it can drain. */
     k->settings->words[0] = k->program; /* which the engine checks before a restart */
-    if (fcntl(link, F_SETFD, 0) == 0 && setenv(KEEPER_LINK_VARIABLE, number, 1) == 0)
-        execv(k->program, k->settings->words);
-    log_line("cannot run %s: %s", k->program, strerror(errno));
+    if (fcntl(link, F_SETFD, 0) == 0 && setenv(KEEPER_LINK_VARIABLE, number, 1) == 0) {
+        if (k->runs_spare)
+            spare_run(&k->proven, k->settings->words);
+        else
+            execv(k->program, k->settings->words);
+    }
+    log_line("cannot run %s: %s", k->runs_spare ? "the spare" : k->program, strerror(errno));
     _exit(EXIT_FAILURE);
 }
 
 static bool start_engine(keeper *k) {
     int ends[2];
+    k->ready_ns = k->silent_ms = 0;
+    k->serving = k->healthy = k->suspended = false;
+    if (k->runs_spare)
+        log_line("%s does not serve; going back to the last program that did", k->program);
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) return false;
-    const struct timeval patience = {.tv_sec = (time_t)(k->settings->stall_ms / 1000 + 1)};
+    const uint64_t seconds = k->settings->stall_ms / 1000 + 1;
+    const struct timeval patience = {seconds < MOST_PATIENCE_S ? (time_t)seconds : MOST_PATIENCE_S,
+                                     0};
     setsockopt(ends[0], SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
     setsockopt(ends[0], SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
     const pid_t self = getpid();
@@ -69,8 +88,6 @@ static bool start_engine(keeper *k) {
     if (k->engine == 0) become_engine(k, self, ends[1]);
     close(ends[1]);
     k->link = ends[0];
-    k->ready_ns = k->silent_ms = 0;
-    k->serving = k->suspended = false;
     if (k->engine < 0)
         close_fd(&k->link);
     else if (!store_replay(&k->records, k->link))
@@ -78,11 +95,32 @@ static bool start_engine(keeper *k) {
     return k->engine > 0;
 }
 
-static void note_progress(keeper *k) {
+/* Whatever the engine does: systemd's answer to a silence would be to free all memory. */
+static void feed_watchdog(keeper *k) {
     const uint64_t now = now_ns();
     if (now - k->watchdog_ns < WATCHDOG_MS * NS_PER_MS) return;
     k->watchdog_ns = now;
     sd_notify(0, "WATCHDOG=1");
+}
+
+static void adopt_offer(keeper *k) {
+    if (k->offered.count == 0) return;
+    spare_clear(&k->proven);
+    k->proven = k->offered;
+    k->offered.count = 0;
+}
+
+static void note_health(keeper *k) {
+    k->healthy = true;
+    k->failures = 0;
+    adopt_offer(k);
+}
+
+static void note_readiness(keeper *k) {
+    k->ready_ns = now_ns();
+    if (!k->ever_ready) adopt_offer(k);
+    k->ever_ready = true;
+    sd_notifyf(0, "READY=1\nSTATUS=Serving; the engine is process %d", (int)k->engine);
 }
 
 /* False once the link has ended. */
@@ -92,12 +130,9 @@ static bool read_frame(keeper *k) {
     k->silent_ms = 0;
     if (message.kind <= FRAME_COMMIT) return store_apply(&k->records, &message);
     k->serving = k->ever_served = true;
-    if (message.kind == FRAME_READY) {
-        k->ready_ns = now_ns();
-        k->ever_ready = true;
-        sd_notifyf(0, "READY=1\nSTATUS=Serving; the engine is process %d", (int)k->engine);
-    }
-    note_progress(k);
+    if (message.kind == FRAME_FILE) spare_add(&k->offered, &message);
+    if (message.kind == FRAME_READY) note_readiness(k);
+    if (k->ready_ns && now_ns() - k->ready_ns > HEALTHY_MS * NS_PER_MS) note_health(k);
     frame_release(&message);
     return true;
 }
@@ -123,11 +158,12 @@ static void read_signal(keeper *k) {
 }
 
 static void check_silence(keeper *k) {
-    uint64_t allowed = k->serving ? k->settings->stall_ms : START_MS;
+    uint64_t allowed = k->serving ? k->settings->stall_ms : k->start_ms;
     if (k->suspended) allowed = SUSPENDED_MS;
     k->silent_ms += TICK_MS;
     if (k->silent_ms <= allowed) return;
     log_line("the engine has made no progress for %" PRIu64 " ms; killing it", allowed);
+    if (allowed == k->start_ms) k->start_ms *= 2;
     kill(k->engine, SIGKILL);
     k->silent_ms = 0;
 }
@@ -136,6 +172,7 @@ static void check_silence(keeper *k) {
 static int attend_engine(keeper *k) {
     for (;;) {
         struct pollfd waits[] = {{k->signals, POLLIN, 0}, {k->link, POLLIN, 0}};
+        feed_watchdog(k);
         if (poll(waits, COUNT_OF(waits), TICK_MS) == 0) check_silence(k);
         if (waits[1].revents && !read_frame(k)) close_fd(&k->link); /* the engine follows it */
         if (!waits[0].revents) continue;
@@ -153,57 +190,60 @@ static int attend_engine(keeper *k) {
     }
 }
 
-/* False when the engines keep dying. */
-static bool recover(keeper *k, int status) {
-    announce_restart(k);
-    if (WIFEXITED(status) && WEXITSTATUS(status) == EXIT_RESTART) return true;
-    if (WIFSIGNALED(status))
-        log_line("the engine ended: %s", strsignal(WTERMSIG(status)));
-    else
-        log_line("the engine ended with status %d", WEXITSTATUS(status));
-    const bool lived = k->ready_ns && now_ns() - k->ready_ns > SHORT_LIFE_MS * NS_PER_MS;
-    k->short_lives = lived ? 0 : k->short_lives + 1;
-    if (k->short_lives == 0) return true;
-    if (k->short_lives == MAX_SHORT_LIVES) {
-        log_line("%d engines in a row failed at once; giving up", k->short_lives);
-        return false;
-    }
-    const uint64_t end = now_ns() + (FIRST_BACKOFF_MS * NS_PER_MS << (k->short_lives - 1));
-    for (uint64_t now = now_ns(); now < end && !k->stopping; now = now_ns()) {
+static void back_off(keeper *k) {
+    const unsigned doublings = k->failures - 1 < MAX_DOUBLINGS ? k->failures - 1 : MAX_DOUBLINGS;
+    const uint64_t end = now_ns() + (FIRST_BACKOFF_MS * NS_PER_MS << doublings);
+    while (now_ns() < end && !k->stopping) {
         struct pollfd wait = {k->signals, POLLIN, 0};
-        if (poll(&wait, 1, (int)((end - now) / NS_PER_MS) + 1) > 0) read_signal(k);
+        feed_watchdog(k);
+        if (poll(&wait, 1, FIRST_BACKOFF_MS) > 0) read_signal(k);
     }
-    return true;
 }
 
-static void remove_socket(const char *url, const char *suffix) {
-    struct sockaddr_un address;
-    if (unix_address(url, suffix, &address, NULL) == DCD_OK) unlink(address.sun_path);
+/* Runs one engine to its end. Returns its exit status, or -1 if it had none. */
+static int run_engine(keeper *k) {
+    if (!start_engine(k)) {
+        log_line("cannot start the engine: %s", strerror(errno));
+        return EXIT_FAILURE;
+    }
+    const int status = attend_engine(k);
+    if (WIFSIGNALED(status)) {
+        if (!k->stopping) log_line("the engine ended: %s", strsignal(WTERMSIG(status)));
+        return -1;
+    }
+    if (k->ever_ready && !k->stopping && WEXITSTATUS(status) != EXIT_RESTART)
+        log_line("the engine ended with status %d", WEXITSTATUS(status));
+    return WEXITSTATUS(status);
 }
 
-/* A killed engine leaves its sockets behind. */
-static void remove_sockets(const config *settings) {
-    for (int i = 0; i < settings->listen.count; i++) {
-        remove_socket(settings->listen.urls[i].text, "");
-        remove_socket(settings->listen.urls[i].text, DESCRIPTOR_SUFFIX);
-    }
-    for (int i = 0; i < settings->stats.count; i++) remove_socket(settings->stats.urls[i].text, "");
+/* After an engine has failed. */
+static bool is_turn_of_spare(const keeper *k) {
+    if (k->runs_spare || k->proven.count == 0) return false;
+    /* A copy of the same files is a last resort, since the cause is likely elsewhere. */
+    if (spare_is_on_disk(&k->proven, k->program))
+        return !k->ready_ns && k->failures >= MAX_FIRST_FAILURES;
+    return !k->ready_ns || k->failures >= MAX_SHORT_LIVES;
 }
 
 static int supervise(keeper *k) {
     while (!k->stopping) {
-        if (!start_engine(k)) {
-            log_line("cannot start the engine: %s", strerror(errno));
+        const int status = run_engine(k);
+        const bool failed = status > 0 && status != EXIT_RESTART;
+        if (k->stopping) return failed && k->serving ? EXIT_FAILURE : EXIT_SUCCESS;
+        /* A first engine that cannot start has said why, and a second would fare no better. */
+        if (!k->ever_ready && failed) return status == EXIT_USAGE ? EXIT_USAGE : EXIT_FAILURE;
+        announce_restart(k);
+        if (status == EXIT_RESTART && k->serving) note_health(k);
+        spare_clear(&k->offered);
+        k->failures += !k->healthy;
+        k->runs_spare = !k->healthy && is_turn_of_spare(k);
+        if (k->healthy) continue;
+        if (k->failures == MAX_FIRST_FAILURES && !k->ever_ready) {
+            log_line("%d engines in a row failed before any was ready; giving up",
+                     MAX_FIRST_FAILURES);
             return EXIT_FAILURE;
         }
-        const int status = attend_engine(k);
-        const bool failed = WIFEXITED(status) && WEXITSTATUS(status) != EXIT_SUCCESS &&
-                            WEXITSTATUS(status) != EXIT_RESTART;
-        if (k->stopping) return failed ? EXIT_FAILURE : EXIT_SUCCESS;
-        /* A first engine that cannot start has said why, and a second would fare no better. */
-        if (!k->ever_ready && failed)
-            return WEXITSTATUS(status) == EXIT_USAGE ? EXIT_USAGE : EXIT_FAILURE;
-        if (!recover(k, status)) return EXIT_FAILURE;
+        back_off(k);
     }
     return EXIT_SUCCESS;
 }
@@ -221,7 +261,7 @@ static bool find_program(char path[PATH_MAX]) {
 
 int keeper_run(const config *settings) {
     static const int handled[] = {SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGNAL_STOP};
-    keeper k = {.settings = settings, .link = -1};
+    keeper k = {.settings = settings, .link = -1, .start_ms = FIRST_START_MS};
     sigset_t set;
     sigemptyset(&set);
     for (size_t i = 0; i < COUNT_OF(handled); i++) sigaddset(&set, handled[i]);
@@ -232,9 +272,17 @@ int keeper_run(const config *settings) {
         log_line("cannot start: %s", strerror(errno));
         return EXIT_FAILURE;
     }
-    const int status = supervise(&k);
-    if (k.ever_served) remove_sockets(settings);
+    addresses held;
+    dcd_error error;
+    int status = EXIT_FAILURE;
+    if (addresses_claim(&held, settings, &error) == DCD_OK)
+        status = supervise(&k);
+    else
+        log_line("%s", error.message);
+    addresses_release(&held, k.ever_served);
     store_clear(&k.records);
+    spare_clear(&k.proven);
+    spare_clear(&k.offered);
     close(k.signals);
     return status;
 }

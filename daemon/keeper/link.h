@@ -2,7 +2,7 @@
  *
  * To the keeper a record is a key, some bytes and up to two descriptors. It never looks inside, so
  * an old keeper can hand its records to a newer engine. For the same reason these frames and the
- * engine's signals and exit statuses can never change. */
+ * engine's signals and exit statuses can be added to, and never changed. */
 #ifndef DECODED_DAEMON_KEEPER_LINK_H
 #define DECODED_DAEMON_KEEPER_LINK_H
 
@@ -12,6 +12,9 @@
 
 /* In the engine's environment: the number of its end of the socket. */
 #define KEEPER_LINK_VARIABLE "DECODED_KEEPER_LINK"
+/* Set only for the spare (spare.h): its back end's path or nothing, and the user's LD_PRELOAD. */
+#define SPARE_VARIABLE "DECODED_KEEPER_SPARE"
+#define SPARE_PRELOAD_VARIABLE "DECODED_KEEPER_PRELOAD"
 
 /* Both make the engine drain. After the first, which it may refuse, it leaves its clients to the
  * next engine. */
@@ -30,7 +33,10 @@ typedef enum frame_kind {
     FRAME_COMMIT, /* from the keeper: that was the last record */
     FRAME_READY,  /* the engine has loaded its checkpoints */
     FRAME_BEAT,   /* it serves, and makes progress */
+    FRAME_FILE,   /* a file of its own, with its path and a file_role; to older keepers a beat */
 } frame_kind;
+
+typedef enum file_role { FILE_PROGRAM, FILE_LIBRARY, FILE_BACKEND } file_role;
 
 typedef struct frame {
     frame_kind kind;

@@ -1,8 +1,8 @@
 #include "daemon/net/credentials.h"
 
 #include "daemon/log.h"
+#include "proto/wire/secret.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -21,11 +21,26 @@ static dcd_code read_file(const char *flag, const char *path, char **text, dcd_e
 }
 
 static dcd_code read_token(const char *path, char **token, dcd_error *error) {
-    TRY(read_file("--token-file", path, token, error));
-    size_t length = strlen(*token);
-    while (length > 0 && isspace((unsigned char)(*token)[length - 1])) (*token)[--length] = '\0';
-    if (length > 0) return DCD_OK;
-    return fail(error, DCD_BAD_ARGUMENT, "--token-file: %s holds no token", path);
+    const dcd_code code = secret_read(path, token, error);
+    if (code != DCD_OK) error_prefix(error, "--token-file");
+    return code;
+}
+
+dcd_code credentials_admit(const credentials *held, const config *settings,
+                           const wire_value *message, dcd_error *error) {
+    wire_bytes auth = {"", 0};
+    TRY(wire_get_text(message, "auth", WIRE_OPTIONAL, &auth, error));
+    if (!held->token && settings->insecure) return DCD_OK;
+    if (!held->token)
+        return fail(error, DCD_DENIED,
+                    "this daemon takes no new TCP clients, since it was started with neither "
+                    "--token-file nor --insecure");
+    const wire_bytes given = secret_within(auth);
+    const wire_bytes known = secret_within((wire_bytes){held->token, strlen(held->token)});
+    if (known.size > 0 && same_secret(given.data, given.size, known.data, known.size))
+        return DCD_OK;
+    return fail(error, DCD_DENIED, "%s: this daemon has a --token-file",
+                auth.size ? "the token is wrong" : "no token was given");
 }
 
 int credentials_tls(const credentials *held, nng_tls_config **tls) {

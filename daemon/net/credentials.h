@@ -22,6 +22,10 @@ dcd_code credentials_restore(credentials *held, uint64_t id, const wire_value *r
 dcd_code credentials_renew(credentials *held, const config *settings, journal *j, dcd_error *error);
 void credentials_free(credentials *held);
 
+/* Whether a peer on TCP may come in with the message's `auth`; else `denied`. */
+dcd_code credentials_admit(const credentials *held, const config *settings,
+                           const wire_value *message, dcd_error *error);
+
 /* Returns nng's result. On success the caller frees `*tls`. */
 int credentials_tls(const credentials *held, nng_tls_config **tls);
 

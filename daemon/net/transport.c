@@ -22,6 +22,7 @@ enum { RECEIVERS = 32, MAX_SPARE = 256, MAX_UNREAD_REPLIES = 4096, UNREAD_MESSAG
 typedef struct backlog {
     uint32_t pipe_id;
     uint64_t replies, bytes;
+    uint64_t moved_ns; /* when it began, or last took one */
     UT_hash_handle hh;
 } backlog;
 
@@ -45,6 +46,7 @@ struct transport {
     exchange *all, *spare;
     int receiving, spare_count;
     backlog *backlogs;
+    strangers strangers;
 
     pthread_mutex_t lock;
     exchange *completed; /* under the lock */
@@ -110,6 +112,7 @@ static void end_send(exchange *x) {
     x->sending = NULL;
     if (nng_aio_result(x->aio) != 0) nng_msg_free(nng_aio_get_msg(x->aio));
     b->bytes -= x->reply_bytes;
+    b->moved_ns = now_ns();
     if (--b->replies > 0) return;
     HASH_DEL(x->transport->backlogs, b);
     free(b);
@@ -146,6 +149,7 @@ static backlog *backlog_of(transport *t, nng_pipe pipe) {
     b = calloc(1, sizeof *b);
     if (!b) return NULL;
     b->pipe_id = pipe.id;
+    b->moved_ns = now_ns();
     HASH_ADD(hh, t->backlogs, pipe_id, sizeof b->pipe_id, b);
     return b;
 }
@@ -186,13 +190,9 @@ void exchange_answer(exchange *x, wire_writer *fields, dcd_code code, const dcd_
 
 nng_pipe exchange_pipe(const exchange *x) { return x->pipe; }
 
-peer exchange_peer(const exchange *x) {
-    uint64_t uid, pid = 0;
-    if (nng_pipe_get_uint64(x->pipe, NNG_OPT_IPC_PEER_UID, &uid) != 0)
-        return (peer){.uid = REMOTE_UID};
-    nng_pipe_get_uint64(x->pipe, NNG_OPT_IPC_PEER_PID, &pid);
-    return (peer){true, (uid_t)uid, (pid_t)pid};
-}
+peer exchange_peer(const exchange *x) { return pipe_peer(x->pipe); }
+
+void exchange_recognise(const exchange *x) { strangers_forget(&x->transport->strangers, x->pipe); }
 
 bool pipe_is_open(nng_pipe pipe) { return nng_socket_id(nng_pipe_socket(pipe)) > 0; }
 
@@ -208,6 +208,7 @@ dcd_code transport_open(uv_loop_t *loop, uint64_t max_message, transport_handler
     t->context = context;
     t->max_message = max_message;
     pthread_mutex_init(&t->lock, NULL);
+    strangers_watch(&t->strangers, t->socket);
     uv_async_init(loop, &t->wake, on_wake);
     t->wake.data = t;
     keep_receiving(t);
@@ -244,7 +245,19 @@ dcd_code transport_listen(transport *t, const char *url, const config *settings,
                 result == NNG_EADDRINUSE ? " (is another daemon running?)" : "");
 }
 
-bool transport_flushed(const transport *t) { return !t->backlogs; }
+strangers *transport_strangers(transport *t) { return &t->strangers; }
+
+bool transport_flushed(const transport *t, uint64_t stuck_before_ns) {
+    for (const backlog *b = t->backlogs; b; b = b->hh.next)
+        if (b->moved_ns >= stuck_before_ns) return false;
+    return true;
+}
+
+bool transport_backed_up(const transport *t, nng_pipe pipe) {
+    const backlog *b;
+    HASH_FIND(hh, t->backlogs, &pipe.id, sizeof pipe.id, b);
+    return b != NULL;
+}
 
 static void free_transport(uv_handle_t *handle) { free(handle->data); }
 

@@ -7,6 +7,7 @@
 
 #include "daemon/config.h"
 #include "daemon/net/credentials.h"
+#include "daemon/net/strangers.h"
 #include "proto/wire/wire.h"
 
 #include <nng/nng.h>
@@ -15,14 +16,6 @@
 typedef struct transport transport;
 typedef struct exchange exchange;
 
-#define REMOTE_UID ((uid_t)-1)
-
-typedef struct peer {
-    bool local;
-    uid_t uid; /* REMOTE_UID unless local */
-    pid_t pid; /* 0 if unknown */
-} peer;
-
 /* The handler owns `message`. */
 typedef void transport_handler(void *context, exchange *x, nng_msg *message);
 
@@ -30,13 +23,19 @@ dcd_code transport_open(uv_loop_t *loop, uint64_t max_message, transport_handler
                         void *context, transport **opened, dcd_error *error);
 dcd_code transport_listen(transport *t, const char *url, const config *settings,
                           const credentials *held, dcd_error *error);
-/* Whether every reply has been handed to its connection. */
-bool transport_flushed(const transport *t);
+strangers *transport_strangers(transport *t);
+/* Whether every reply has been handed to its connection, but for connections that have taken none
+ * since `stuck_before_ns`. */
+bool transport_flushed(const transport *t, uint64_t stuck_before_ns);
+/* Whether replies wait for that connection. */
+bool transport_backed_up(const transport *t, nng_pipe pipe);
 /* No exchange may be outstanding. The loop must run once more to free it. */
 void transport_close(transport *t);
 
 nng_pipe exchange_pipe(const exchange *x);
 peer exchange_peer(const exchange *x);
+/* Its peer has shown who it is, and so may keep its connection. */
+void exchange_recognise(const exchange *x);
 bool pipe_is_open(nng_pipe pipe);
 
 void exchange_reply(exchange *x, const void *data, size_t size);

@@ -1,5 +1,5 @@
-/* A restart that is asked for. A successor that cannot start would cost all memory, so the program
- * on disk first checks itself, while this engine goes on serving. */
+/* A restart that is asked for. A successor that cannot start would interrupt every client, so the
+ * program on disk first checks itself, while this engine goes on serving. */
 #ifndef DECODED_DAEMON_RECOVERY_RESTART_H
 #define DECODED_DAEMON_RECOVERY_RESTART_H
 

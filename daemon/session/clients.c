@@ -2,6 +2,8 @@
 
 #include "daemon/log.h"
 #include "daemon/session/handover.h"
+#include "proto/nng/mend.h"
+#include "proto/wire/secret.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -11,8 +13,9 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* A local connection does not drop by accident, so its lease covers one redial and no more. */
-enum { LOCAL_LEASE_MS = 500, DEFAULT_PRIORITY = 1 };
+/* A local connection does not drop by accident, so its lease covers one redial and no more. Stock
+ * nng waits up to a second before that. */
+enum { LOCAL_LEASE_MS = 1500, DEFAULT_PRIORITY = 1 };
 
 const char *const priority_names[] = {"low", "normal", "high", NULL};
 static const int priority_weights[] = {1, 4, 16};
@@ -24,13 +27,6 @@ dcd_code clients_open(client_table *t, dcd_error *error) {
 }
 
 void clients_destroy(client_table *t) { free(t->slots); }
-
-bool same_secret(const void *given, size_t given_size, const void *known, size_t size) {
-    const uint8_t *a = given, *b = known;
-    unsigned difference = given_size != size;
-    for (size_t i = 0; i < given_size; i++) difference |= a[i] ^ b[i % size];
-    return difference == 0;
-}
 
 client *client_with_id(const client_table *t, uint64_t id) {
     client *c;
@@ -145,8 +141,12 @@ static void record_client(const client *c, uint64_t drain_began_ns) {
     wire_put_text(&record, "priority", priority_names[c->priority]);
     wire_put_uint(&record, "uid", c->who.uid);
     wire_put_uint(&record, "pid", (uint64_t)c->who.pid);
-    if (drain_began_ns)
-        handover_put(&c->queue.window, HASH_COUNT(c->table->by_id), drain_began_ns, &record);
+    if (drain_began_ns) {
+        /* A client that has stopped reading needs all its replies. */
+        const bool stuck = transport_backed_up(c->table->transport, c->pipe);
+        handover_put(&c->queue.window, stuck ? 0 : HASH_COUNT(c->table->by_id), drain_began_ns,
+                     &record);
+    }
     journal_put(c->table->heap->journal, c->id, &record, c->process_fd, -1);
 }
 
@@ -169,9 +169,26 @@ static dcd_code read_profile(const wire_value *map, client *identity, dcd_error 
     return DCD_OK;
 }
 
-dcd_code client_create(client_table *t, peer who, const wire_value *hello, client **created,
+static bool has_exited(int process_fd) {
+    return poll(&(struct pollfd){process_fd, POLLIN, 0}, 1, 0) > 0;
+}
+
+/* A connection alone does not tell of a death: a forked child may hold it open. */
+static dcd_code find_process(client *identity, nng_pipe pipe, dcd_error *error) {
+    const pid_t pid = identity->who.pid;
+    int *fd = &identity->process_fd;
+    if (!identity->who.local) return DCD_OK;
+    *fd = pid > 0 ? (int)syscall(SYS_pidfd_open, pid, 0) : pipe_peer_process(pipe);
+    if (*fd >= 0 ? !has_exited(*fd) : errno != ESRCH && errno != EINVAL) return DCD_OK;
+    close_fd(fd);
+    return fail(error, DCD_EXPIRED, "the process that made this connection has exited");
+}
+
+dcd_code client_create(client_table *t, nng_pipe pipe, const wire_value *hello, client **created,
                        dcd_error *error) {
-    client identity = {.table = t, .who = who, .process_fd = -1};
+    client identity = {.table = t, .who = pipe_peer(pipe), .process_fd = -1};
+    if (!pipe_is_open(pipe)) /* and so had no credentials */
+        return fail(error, DCD_DISCONNECTED, "the peer hung up");
     TRY(read_profile(hello, &identity, error));
     while ((uint64_t)identity.slot < t->dispatcher->settings->max_clients &&
            t->slots[identity.slot])
@@ -186,16 +203,20 @@ dcd_code client_create(client_table *t, peer who, const wire_value *hello, clien
     memcpy(identity.token, &identity.id, sizeof identity.id);
     t->heap->journal->ledger->clients[identity.slot].next_seq = 1;
     t->heap->journal->ledger->clients[identity.slot].next_step = 1;
-    /* A connection alone does not tell of a death: a forked child may hold it open. */
-    if (who.pid > 0) identity.process_fd = (int)syscall(SYS_pidfd_open, who.pid, 0);
-    if (who.pid > 0 && identity.process_fd < 0 && errno == ESRCH)
-        return fail(error, DCD_EXPIRED, "the process that made this connection has exited");
+    TRY(find_process(&identity, pipe, error));
     const dcd_code code = client_add(&identity, created, error);
     if (code == DCD_OK)
         record_client(*created, 0);
     else
         close_fd(&identity.process_fd);
     return code;
+}
+
+void client_heard(client *c, const exchange *x) {
+    c->seen_ns = now_ns();
+    if (exchange_pipe(x).id == c->pipe.id || !pipe_is_open(exchange_pipe(x))) return;
+    c->pipe = exchange_pipe(x);
+    exchange_recognise(x);
 }
 
 uint64_t client_lease_ms(const client *c) {
@@ -227,9 +248,11 @@ void client_close(client *c, const char *reason) {
 }
 
 static void check_lease(client *c, uint64_t now) {
-    /* After a restart, a local client need not speak up: its process shows that it lives. */
     const bool restored = c->pipe.id == 0;
-    if (restored ? c->process_fd >= 0 : pipe_is_open(c->pipe)) {
+    const bool connected = (!restored && pipe_is_open(c->pipe)) ||
+                           strangers_expect(transport_strangers(c->table->transport), c->who);
+    /* After a restart, a local client need not speak up: its process shows that it lives. */
+    if (connected || (restored && c->process_fd >= 0)) {
         c->seen_ns = now;
         queue_check_gap(&c->queue, now);
         return;
@@ -266,8 +289,7 @@ dcd_code client_restore(void *context, frame *stored, const wire_value *record, 
     TRY(wire_get_bytes(record, "token", WIRE_REQUIRED, &token, error));
     if (slot >= t->dispatcher->settings->max_clients || token.size != sizeof identity.token)
         return fail(error, DCD_UNSUPPORTED, "its slot or token does not fit this engine");
-    struct pollfd exited = {*process_fd, POLLIN, 0};
-    if (poll(&exited, 1, 0) > 0) return fail(error, DCD_BAD_HANDLE, "its process exited");
+    if (has_exited(*process_fd)) return fail(error, DCD_BAD_HANDLE, "its process exited");
     identity.slot = (int)slot;
     identity.who = (peer){(uid_t)uid != REMOTE_UID, (uid_t)uid, (pid_t)pid};
     memcpy(identity.token, token.data, token.size);

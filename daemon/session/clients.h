@@ -24,8 +24,9 @@ typedef struct client_table {
     heap *heap;
     client_events events;
 
-    client *by_id;  /* a uthash table; closing ones too */
-    client **slots; /* [max_clients] */
+    transport *transport; /* once the sockets are open */
+    client *by_id;        /* a uthash table; closing ones too */
+    client **slots;       /* [max_clients] */
     uint64_t opened_ns;
 } client_table;
 
@@ -61,9 +62,11 @@ extern const char *const priority_names[];
 dcd_code clients_open(client_table *t, dcd_error *error);
 void clients_destroy(client_table *t); /* once it is empty */
 
-/* With the `name` and `priority` of a hello. */
-dcd_code client_create(client_table *t, peer who, const wire_value *hello, client **created,
+/* For the peer of that connection, with the `name` and `priority` of its hello. */
+dcd_code client_create(client_table *t, nng_pipe pipe, const wire_value *hello, client **created,
                        dcd_error *error);
+/* The exchange has brought the client's token, so its connection is the client's. */
+void client_heard(client *c, const exchange *x);
 /* By the message's `token`. */
 dcd_code client_identify(const client_table *t, const wire_value *message, client **found,
                          dcd_error *error);
@@ -71,8 +74,6 @@ dcd_code client_identify(const client_table *t, const wire_value *message, clien
 client *client_with_id(const client_table *t, uint64_t id);
 /* How long it may be without a connection. */
 uint64_t client_lease_ms(const client *c);
-/* In a time that does not tell where they differ. */
-bool same_secret(const void *given, size_t given_size, const void *known, size_t size);
 
 /* Never frees the client before it returns. `reason` is logged unless it is NULL. */
 void client_close(client *c, const char *reason);

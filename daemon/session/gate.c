@@ -33,16 +33,6 @@ void describe_daemon(const heap *h, wire_writer *reply) {
     wire_close(reply);
 }
 
-static dcd_code check_auth(const gate *g, peer who, const wire_value *message, dcd_error *error) {
-    wire_bytes auth = {"", 0};
-    TRY(wire_get_text(message, "auth", WIRE_OPTIONAL, &auth, error));
-    const char *token = g->credentials->token;
-    if (!who.local && token && !same_secret(auth.data, auth.size, token, strlen(token)))
-        return fail(error, DCD_DENIED, "%s: this daemon has a --token-file",
-                    auth.size ? "the token is wrong" : "no token was given");
-    return DCD_OK;
-}
-
 static void put_features(const heap *h, bool local, wire_writer *reply) {
     const bool imports = local && !h->settings->no_imports;
     wire_open_list(reply, "features");
@@ -68,11 +58,13 @@ static dcd_code hello(const gate *g, const exchange *x, const wire_value *messag
     if (wire_find(message, "token")) {
         TRY(client_identify(g->clients, message, &c, error));
     } else {
-        TRY(check_auth(g, who, message, error));
-        TRY(client_create(g->clients, who, message, &c, error));
+        if (!who.local)
+            TRY(credentials_admit(g->credentials, g->clients->heap->settings, message, error));
+        TRY(client_create(g->clients, exchange_pipe(x), message, &c, error));
     }
     c->pipe = exchange_pipe(x);
-    c->seen_ns = now_ns();
+    exchange_recognise(x);
+    client_heard(c, x);
 
     wire_put_uint(reply, "version", WIRE_VERSION);
     wire_put_bytes(reply, "token", c->token, sizeof c->token);
@@ -92,9 +84,7 @@ static dcd_code admit(const gate *g, exchange *x, nng_msg **bytes, const wire_me
     TRY(client_identify(g->clients, &message->root, &c, error));
     TRY(wire_get_uint(&message->root, "seq", WIRE_REQUIRED, &seq, error));
     if (seq == 0) return fail(error, DCD_BAD_MESSAGE, "field 'seq' counts from 1");
-    if (exchange_pipe(x).id != c->pipe.id && pipe_is_open(exchange_pipe(x)))
-        c->pipe = exchange_pipe(x);
-    c->seen_ns = now_ns();
+    client_heard(c, x);
     return queue_admit(&c->queue, seq, type, x, bytes, message, error);
 }
 

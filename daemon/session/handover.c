@@ -6,7 +6,7 @@
 #define MOST_REPLY_BYTES (UINT64_C(256) << 20)
 
 static void put_replies(const window *w, uint64_t windows, wire_writer *record) {
-    const uint64_t share = MOST_REPLY_BYTES / windows;
+    const uint64_t share = windows ? MOST_REPLY_BYTES / windows : UINT64_MAX;
     uint64_t bytes = 0;
     wire_open_list(record, "replies");
     for (uint64_t age = 1; age <= w->depth && age < w->next_seq; age++) {

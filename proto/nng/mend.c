@@ -63,10 +63,11 @@ void __wrap_nng_stream_recv(nng_stream *stream, nng_aio *aio) {
 /* ---- Hang-ups during a handshake ---- */
 
 /* When a handshake ends with "object closed", a listener or dialer takes that for its own closing
- * and never works again. EPIPE and most failures under TLS would be reported so. */
+ * and never works again. EPIPE and most failures under TLS would be reported so. After "connection
+ * shutdown", a listener would accept nobody for 100 ms. */
 void __wrap_nni_aio_finish_error(nng_aio *aio, int result) {
-    const bool hung_up =
-        result == NNG_ECLOSED && nng_aio_get_input(aio, MARK_INPUT) == &is_transfer;
+    const bool hung_up = (result == NNG_ECLOSED || result == NNG_ECONNSHUT) &&
+                         nng_aio_get_input(aio, MARK_INPUT) == &is_transfer;
     __real_nni_aio_finish_error(aio, hung_up ? NNG_ECONNRESET : result);
 }
 

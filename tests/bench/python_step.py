@@ -70,7 +70,7 @@ def from_c(url, path, seconds):
 def main(seconds=1.0, rounds=3):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         tcp_url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
-    with decoded.Daemon("--listen", tcp_url) as daemon:
+    with decoded.Daemon("--listen", tcp_url, "--insecure") as daemon:
         print(f"{'path':10}{'C (us)':>10}{'Python (us)':>13}{'more':>8}   the rounds' range")
         for path, url in (("doorbell", daemon.url), ("step", tcp_url)):
             pairs = [

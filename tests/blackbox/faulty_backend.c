@@ -1,6 +1,7 @@
 /* The CPU back end with a GPU's ways of failing. While the file $FAULT_FOLDER/hang exists a launch
  * blocks in the driver, and while $FAULT_FOLDER/lost does, work never finishes and the device
- * reports a sticky error. The file `endless` is used up by the next launch, which never ends. */
+ * reports a sticky error. The file `endless` is used up by the next launch, which never ends.
+ * While `absent` exists, the device cannot be opened. */
 #include "kernels/cpu/cpu.h"
 
 #include <limits.h>
@@ -30,10 +31,16 @@ static dcd_code health(backend_stream *stream, dcd_error *error) {
     return cpu_backend.stream_health(stream, error);
 }
 
+static dcd_code open_device(int ordinal, device_info *device, dcd_error *error) {
+    if (is_set("absent")) return fail(error, DCD_DEVICE_ERROR, "the device is absent");
+    return cpu_backend.open(ordinal, device, error);
+}
+
 const backend *decoded_backend(void) {
     static backend table;
     table = cpu_backend;
     table.name = "faulty";
+    table.open = open_device;
     table.signal = signal_or_fail;
     table.stream_health = health;
     return &table;

@@ -24,11 +24,11 @@ pytestmark = pytest.mark.threads
 REQ_GREETING = b"\0SP\0\0\x30\0\0"
 
 
-def make_certificate(folder, name):
+def make_certificate(folder, name, *more):
     cert, key = folder / f"{name}.crt", folder / f"{name}.key"
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
     names = "-subj /CN=localhost -addext subjectAltName=DNS:localhost"
-    files = ["-keyout", key, "-out", cert]
+    files = ["-keyout", key, "-out", cert, *more]
     subprocess.run([*command.split(), *names.split(), *files], check=True, capture_output=True)
     return cert, key
 
@@ -47,11 +47,12 @@ def secured(start_daemon, tmp_path):
     port = free_port()
     url = f"tls+tcp://127.0.0.1:{port}"
     flags = ["--tls-cert", cert, "--tls-key", key, "--token-file", tmp_path / "token"]
-    return url, port, cert, start_daemon("--listen", url, *flags)
+    start_daemon("--listen", url, *flags)
+    return url, port, cert
 
 
 def test_tls_serves_the_right_token_and_no_other(secured, tmp_path):
-    url, _, cert, _ = secured
+    url, _, cert = secured
     for auth in [None, "", "open", "open sesame!", "open sesameopen sesame"]:
         with pytest.raises(Refused, match="denied"):
             Client(url, trusting(cert), auth=auth)
@@ -101,7 +102,7 @@ def test_going_beyond_loopback_needs_tls_and_a_token(tmp_path):
 
 def test_tcp_gets_nothing_that_is_local(start_daemon):
     url, stats = (f"tcp://127.0.0.1:{free_port()}" for _ in range(2))
-    daemon = start_daemon("--listen", url, "--stats", stats)
+    daemon = start_daemon("--listen", url, "--stats", stats, "--insecure")
     daemon.stats_url = stats
     with Client(url) as remote, Client(daemon.url) as local:
         assert remote.hello["features"] == []
@@ -127,12 +128,12 @@ def test_tcp_gets_nothing_that_is_local(start_daemon):
 
 def test_a_remote_client_resumes_within_its_lease(start_daemon):
     url = f"tcp://127.0.0.1:{free_port()}"
-    daemon = start_daemon("--listen", url)
+    daemon = start_daemon("--listen", url, "--insecure")
     with Client(url) as client:
         counter = Counter(client)
         client.socket.close()
         eventually(lambda: not daemon.stats()["clients"][0]["connected"])
-        time.sleep(1)  # longer than a local client would last
+        time.sleep(2)  # longer than a local client would last
         client.redial()
         resumed = client.exchange({"type": "hello", "version": 1, "token": client.token})
         assert resumed["client"] == client.hello["client"] and counter.read() == 0
@@ -140,7 +141,7 @@ def test_a_remote_client_resumes_within_its_lease(start_daemon):
 
 def test_past_its_lease_a_client_is_freed_and_told(start_daemon):
     url = f"tcp://127.0.0.1:{free_port()}"
-    daemon = start_daemon("--listen", url, "--lease-ms", 200)
+    daemon = start_daemon("--listen", url, "--lease-ms", 200, "--insecure")
     with Client(url) as client:
         counter = Counter(client)
         client.socket.close()
@@ -162,7 +163,7 @@ def test_both_ends_probe_a_silent_peer_within_seconds(start_daemon, tmp_path, sc
     cert, key = make_certificate(tmp_path, "daemon")
     port = free_port()
     tls = ["--tls-cert", cert, "--tls-key", key] if scheme != "tcp" else []
-    start_daemon("--listen", f"{scheme}://127.0.0.1:{port}", *tls)
+    start_daemon("--listen", f"{scheme}://127.0.0.1:{port}", "--insecure", *tls)
     save_file({"w": np.ones((1, 16), "f2"), "x": np.ones((1, 16), "f2")}, tmp_path / "in")
     os.mkfifo(tmp_path / "out")  # which holds decodectl up while it is connected
     words = ["--url", f"{scheme}://localhost:{port}", "--tls-ca", cert, "call", "gemv", "in", "out"]
@@ -181,7 +182,7 @@ def hang_up(connection, abruptly):
 
 def test_hanging_up_during_the_handshake_locks_nobody_out(start_daemon):
     port = free_port()
-    daemon = start_daemon("--listen", f"tcp://127.0.0.1:{port}")
+    daemon = start_daemon("--listen", f"tcp://127.0.0.1:{port}", "--insecure")
     path = daemon.url.removeprefix("ipc://")
     places = [(socket.AF_UNIX, path), (socket.AF_UNIX, f"{path}.stats")]
     for family, address in [*places, (socket.AF_INET, ("127.0.0.1", port))]:
@@ -197,7 +198,7 @@ def test_hanging_up_during_the_handshake_locks_nobody_out(start_daemon):
 
 @pytest.mark.parametrize("abruptly", [False, True])
 def test_hanging_up_during_the_tls_handshake_locks_nobody_out(secured, abruptly):
-    url, port, cert, _ = secured
+    url, port, cert = secured
     context = ssl.create_default_context(cafile=cert)
     for flights in range(4):
         for ending in ["nothing", "greeting", "close_notify"]:
@@ -224,23 +225,30 @@ def test_hanging_up_during_the_tls_handshake_locks_nobody_out(secured, abruptly)
         assert Counter(client).read() == 0
 
 
-def test_a_tls_peer_that_is_gone_before_its_answer_locks_nobody_out(secured):
-    """After a FIN and then a reset, the daemon can read the greeting and its answer gets EPIPE."""
-    url, port, cert, daemon = secured
-    context, greeting = ssl.create_default_context(), ssl.MemoryBIO()
+def test_a_tls_peer_that_is_gone_before_its_answer_locks_nobody_out(start_daemon, tmp_path):
+    """The answer gets EPIPE. Its certificates fill nng's 16 KiB for sending, so that no read can
+    see the hang-up first."""
+    cert, key = make_certificate(tmp_path, "daemon")
+    pem = cert.read_text()
+    copies, rest = divmod(16300, len(ssl.PEM_cert_to_DER_cert(pem)) + 3)
+    padded, _ = make_certificate(
+        tmp_path, "padded", "-addext", "nsComment=" + "x" * max(rest - 20, 1)
+    )
+    (tmp_path / "chain").write_text(pem * (copies - 1) + padded.read_text())
+    port = free_port()
+    flags = ["--tls-cert", tmp_path / "chain", "--tls-key", key, "--insecure"]
+    engine = start_daemon("--listen", f"tls+tcp://127.0.0.1:{port}", *flags).stats()["engine_pid"]
+    context, greeting = ssl.create_default_context(cafile=cert), ssl.MemoryBIO()
     with pytest.raises(ssl.SSLWantReadError):
         context.wrap_bio(ssl.MemoryBIO(), greeting, server_hostname="localhost").do_handshake()
-    engine, hello = daemon.stats()["engine_pid"], greeting.read()
-    for _ in range(10):
+    hello = greeting.read() + b"\x16"  # with the start of another record
+    for _ in range(4):
         os.kill(engine, signal.SIGSTOP)
-        eventually(lambda: "T (stopped)" in Path(f"/proc/{engine}/status").read_text())
-        connection = socket.create_connection(("127.0.0.1", port), timeout=60)
-        connection.sendall(hello)
-        connection.shutdown(socket.SHUT_WR)
-        hang_up(connection, abruptly=True)
+        with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
+            connection.sendall(hello)
         os.kill(engine, signal.SIGCONT)
-        time.sleep(0.05)
-    with Client(url, trusting(cert), auth="open sesame") as client:
+        time.sleep(0.1)
+    with Client(f"tls+tcp://127.0.0.1:{port}", trusting(cert)) as client:
         assert Counter(client).read() == 0
 
 

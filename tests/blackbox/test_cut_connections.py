@@ -60,7 +60,7 @@ class Saboteur(threading.Thread):
 @pytest.fixture
 def saboteur(start_daemon):
     port = free_port()
-    start_daemon("--listen", f"tcp://127.0.0.1:{port}")
+    start_daemon("--listen", f"tcp://127.0.0.1:{port}", "--insecure")
     relay = Saboteur(port, chance=0)
     relay.start()
     yield relay

@@ -210,15 +210,6 @@ def test_a_client_that_dies_between_engines_is_freed(daemon):
     eventually(lambda: holdings(daemon) == (0, 0, 0))
 
 
-def test_a_crash_loop_backs_off_and_gives_up(start_daemon, tmp_path):
-    path = replaceable_daemon(tmp_path)
-    daemon = start_daemon(executable=path)
-    os.replace(shutil.copy("/bin/true", f"{path}.new"), path)  # it passes the check
-    assert "the daemon has ended" in ctl(daemon, "restart", status=1).stderr
-    assert daemon.process.wait(60) == 1
-    assert "giving up" in daemon.log()
-
-
 def test_the_engine_never_outlives_the_keeper(daemon, client):
     engine = daemon.stats()["engine_pid"]
     with Doorbell(client) as bell:
@@ -248,58 +239,3 @@ def test_a_second_daemon_leaves_the_first_its_sockets(daemon, client):
     assert second.returncode == 1 and "another daemon" in second.stderr
     with Client(daemon.url) as later, Doorbell(later):
         assert len(daemon.stats()["clients"]) == 2
-
-
-def test_bad_settings_are_refused_by_name():
-    for flags, env, words in [
-        (["--max-memory", "lots"], {}, "--max-memory: got 'lots'"),
-        (["--max-memory", "99999999999T"], {}, "--max-memory"),
-        (["--queue-depth", "0"], {}, "from 1 to 1024"),
-        (["--queue-depth", "-1"], {}, "from 1 to 1024"),
-        (["--listen"], {}, "needs a value"),
-        (["--listen", "/a/path"], {}, "needs ipc://"),
-        (["--listen", "ipc://" + "x" * 200], {}, "longer than a socket's path"),
-        (["--metrics", "9464"], {}, "needs HOST:PORT"),
-        (["--metrics", "localhost:65536"], {}, "needs HOST:PORT"),
-        ([], {"DECODED_METRICS": "http://localhost:9464"}, "DECODED_METRICS"),
-        (["--load", "draft/="], {}, "needs PATH or PREFIX=PATH"),
-        (["--load", "x", "--listen", "tcp://127.0.0.1:0"], {}, "--load needs an ipc://"),
-        (["--colour"], {}, "--colour is not a flag"),
-        ([], {"DECODED_NO_MERGE": "maybe"}, "DECODED_NO_MERGE"),
-    ]:
-        done = run_daemon(*flags, **env)
-        assert done.returncode == 2 and words in done.stderr, done.stderr
-
-
-def test_settings_that_name_what_is_not_there_are_wrong_too(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("d")
-    absent, junk = folder / "absent", folder / "junk"
-    junk.write_text("junk")
-    for flags, words in [
-        (["--backend", "cdua"], "no back end 'cdua'"),
-        (["--token-file", absent], f"--token-file: cannot open {absent}"),
-        (["--tls-cert", absent], f"--tls-cert: cannot open {absent}"),
-        (["--tls-cert", junk, "--tls-key", absent], f"--tls-key: cannot open {absent}"),
-        (["--tls-cert", junk], "cannot use the certificate"),
-        (["--load", absent], f"--load: cannot use {absent}"),
-        (["--listen", f"ipc://{absent}/s"], f"--listen: cannot use {absent}"),
-        (["--listen", "tcp://127.0.0.1"], "needs HOST:PORT"),
-        (["--stats", f"ipc://{junk}/s"], f"--stats: cannot use {junk}"),
-    ]:
-        done = run_daemon("--backend", BACKEND, "--listen", f"ipc://{folder}/s", *flags)
-        assert done.returncode == 2 and words in done.stderr, done.stderr
-
-
-def test_flags_win_over_variables(start_daemon):
-    env = {"DECODED_MAX_MESSAGE": "1M", "DECODED_QUEUE_DEPTH": "5"}
-    limits = start_daemon("--queue-depth", 7, env=env).stats()["limits"]
-    assert (limits["message_bytes"], limits["queue_depth"]) == (MIB, 7)
-
-
-def test_without_a_gpu_auto_says_so_and_cuda_fails(start_daemon, tmp_path):
-    hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-    daemon = start_daemon("--backend", "auto", env=hidden)
-    assert daemon.stats()["backend"] == "cpu" and "runs on the CPU" in daemon.log()
-    done = run_daemon("--backend", "cuda", "--listen", f"ipc://{tmp_path}/s", **hidden)
-    assert done.returncode == 1 and "ready:" not in done.stderr
-    assert "NVIDIA driver" in done.stderr or "no libdecoded_cuda.so" in done.stderr

@@ -166,3 +166,15 @@ def test_a_remote_client_and_the_token_reach_todays_engine(start_released, tmp_p
     Client(url, auth="open sesame").socket.close()
     with pytest.raises(Refused, match="denied"):
         Client(url)
+
+
+def test_a_released_port_without_a_token_keeps_its_clients_and_takes_no_more(start_released):
+    url = f"tcp://127.0.0.1:{free_port()}"
+    daemon = start_released("--listen", url)
+    with Client(url) as client:
+        kept = client.put(np.ones(1, "f4"))
+        upgrade(daemon, "reload")
+        client.redial()
+        assert client.get(kept) == 1
+    with pytest.raises(Refused, match="denied: .*--token-file"):
+        Client(url)

@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -85,7 +84,7 @@ def test_the_keeper_tells_systemd_of_every_change(start_daemon, manager):
     assert manager.senders == {daemon.process.pid}  # systemd listens to no other
 
 
-def test_the_watchdog_is_fed_only_while_an_engine_runs(start_daemon, manager, tmp_path):
+def test_the_watchdog_is_fed_while_an_engine_hangs_in_its_start(start_daemon, manager, tmp_path):
     path = replaceable_daemon(tmp_path)
     daemon = start_daemon(executable=path, env=manager.env)
     assert manager.next_change() == "READY=1"
@@ -93,10 +92,9 @@ def test_the_watchdog_is_fed_only_while_an_engine_runs(start_daemon, manager, tm
     write_script(path, f'until [ -e "{tmp_path}/go" ]; do sleep 0.02; done; exec "$0.real" "$@"')
     os.kill(daemon.stats()["engine_pid"], signal.SIGKILL)
     assert manager.next_change() == "RELOADING=1"
-    time.sleep(1.2)  # two of its periods
-    assert manager.backlog() == []
+    assert [manager.receive(), manager.receive()] == ["WATCHDOG=1"] * 2
     (tmp_path / "go").touch()
-    assert {manager.receive(), manager.receive()} == {"READY=1", "WATCHDOG=1"}
+    assert manager.next_change() == "READY=1"
 
 
 def write_script(path, text):
@@ -124,7 +122,9 @@ def test_systemd_accepts_the_units(tmp_path):
     assert done.returncode == 0 and "decoded" not in done.stdout + done.stderr, done.stderr
 
 
-@pytest.mark.parametrize("stats", [{}, {"DECODED_STATS": "tcp://127.0.0.1:0"}])
+@pytest.mark.parametrize(
+    "stats", [{}, {"DECODED_STATS": "tcp://127.0.0.1:0", "DECODED_INSECURE": "1"}]
+)
 def test_the_units_commands_work_in_its_environment(tmp_path_factory, manager, stats):
     folder = tmp_path_factory.mktemp("run")
     (folder / "0").mkdir()

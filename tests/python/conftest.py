@@ -17,7 +17,7 @@ def start_daemon(*flags):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         tcp_url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
-    daemon = decoded.Daemon("--listen", tcp_url, *flags)
+    daemon = decoded.Daemon("--listen", tcp_url, "--insecure", *flags)
     daemon.tcp_url = tcp_url
     return daemon
 

@@ -62,7 +62,7 @@ def connect(
     options = _native.Options(
         ctypes.sizeof(_native.Options),
         None if name is None else encode(name),
-        None if auth is None else encode(auth.rstrip()),
+        None if auth is None else encode(auth),
         None if tls_ca_file is None else encode(os.fspath(tls_ca_file)),
         _PRIORITIES.index(priority),
         _milliseconds("timeout", timeout),
