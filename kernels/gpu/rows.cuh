@@ -51,6 +51,20 @@ DEVICE Octet store_octet(dcd_dtype dtype, char *row, int64_t first, int width, c
     return Octet::unpack(dtype, packed);
 }
 
+// For a kernel whose threads each take an octet of a row, and whose blocks take rows blockIdx.y,
+// blockIdx.y + gridDim.y, ...
+constexpr int OCTET_THREADS = 128;
+
+inline LaunchShape octet_grid(int rows, int width) {
+    LaunchShape grid = {
+        dim3(divide_up<int64_t>(width, 8 * OCTET_THREADS), std::min(rows, MOST_GRID_ROWS)),
+        OCTET_THREADS};
+    grid.dependent = true;
+    return grid;
+}
+
+DEVICE int64_t own_octet() { return 8 * (int64_t{blockIdx.x} * OCTET_THREADS + threadIdx.x); }
+
 // Of all the block's threads, which all get the same bits. `of_warp` is shared memory, and is in
 // use until the block's next barrier.
 using WarpValues = float[MOST_THREADS / WARP_SIZE];
@@ -75,6 +89,6 @@ DEVICE float block_max(float value, WarpValues &of_warp) {
                         [](float a, float b) { return fmaxf(a, b); });
 }
 
-DEVICE float logistic(float x) { return 1 / (1 + expf(-x)); }
+DEVICE float logistic(float x) { return __fdividef(1, 1 + expf(-x)); }
 
 #endif

@@ -1,4 +1,4 @@
-add_library(harness STATIC arena.c gdn_problem.c mla_problem.c tensors.c trial.c)
+add_library(harness STATIC arena.c gdn_problem.c gemv_problem.c mla_problem.c tensors.c trial.c)
 target_link_libraries(harness PUBLIC kernels reference)
 # Cases describe a problem by its first fields and leave the rest at their defaults.
 target_compile_options(harness PUBLIC -Wno-missing-field-initializers)

@@ -1,89 +1,11 @@
-/* nvfp4_gemv and gemv. Weights take every code, and scales every code from 0 to 448. */
-#include "tests/conformance/trial.h"
+/* The plain forms of the GEMVs. Weights take every code, and scales every code from 0 to 448. */
+#include "tests/conformance/gemv_problem.h"
 
 #include <math.h>
 #include <string.h>
 #include <sys/param.h>
 
-enum { LARGEST_SCALE = 0x7E, E4M3_ONE = 0x38, E4M3_TWO = 0x40, E4M3_NAN = 0x7F };
-
-typedef struct gemv_kind {
-    const char *name;
-    dcd_dtype w, x;
-} gemv_kind;
-
-static const gemv_kind KINDS[] = {
-    {"nvfp4_gemv/bf16", DCD_E2M1, DCD_BF16},  {"nvfp4_gemv/f16", DCD_E2M1, DCD_F16},
-    {"nvfp4_gemv/nvfp4", DCD_E2M1, DCD_E2M1}, {"gemv/bf16", DCD_BF16, DCD_BF16},
-    {"gemv/f16", DCD_F16, DCD_F16},
-};
-
-typedef struct gemv_problem {
-    int m, k, n;
-    int experts;   /* default 1 */
-    int routed;    /* L, if there are expert_ids */
-    dcd_dtype out; /* default: the op's */
-    bool blocked, shared_x;
-} gemv_problem;
-
-static uint8_t *scale_at(op_tensor scales, int64_t matrix, int64_t row, int64_t group, int64_t k) {
-    const int64_t *strides = scales.layout.strides;
-    const int64_t within =
-        scales.layout.ndim == 2 ? ref_blocked_offset(row, group, k) : row * strides[1] + group;
-    return (uint8_t *)scales.data + matrix * strides[0] + within;
-}
-
-/* The padding of blocked scales stays NaN. */
-static op_tensor new_scales(trial *t, bool blocked, int64_t count, int64_t rows, int64_t k) {
-    const int64_t groups = k / GEMV_GROUP;
-    const op_tensor scales = blank(t, DCD_E4M3,
-                                   blocked ? SHAPE(count, howmany(rows, 128) * howmany(k, 64) * 512)
-                                           : SHAPE(count, rows, groups));
-    if (!blocked) ref_fill_bytes(&t->random, &scales, 0, LARGEST_SCALE);
-    for (int64_t row = 0; blocked && row < count * rows; row++)
-        for (int64_t group = 0; group < groups; group++)
-            *scale_at(scales, row / rows, row % rows, group, k) =
-                (uint8_t)ref_between(&t->random, 0, LARGEST_SCALE);
-    return scales;
-}
-
-static op_tensor new_matrices(trial *t, dcd_dtype dtype, int count, int rows, int k) {
-    if (dtype != DCD_E2M1) return normal(t, dtype, SHAPE(count, rows, k), 1);
-    const op_tensor packed = blank(t, dtype, SHAPE(count, rows, k / 2));
-    ref_fill_bytes(&t->random, &packed, 0, 255);
-    return packed;
-}
-
-/* What brings a typical sum to about 8: clear of both ends of f16's range. */
-static double usual_alpha(const gemv_kind *kind, int k) {
-    const double nvfp4_deviation = 290;
-    return 8 / sqrt(k) / (kind->w == DCD_E2M1 ? nvfp4_deviation : 1) /
-           (kind->x == DCD_E2M1 ? nvfp4_deviation : 1);
-}
-
-static op_call build_gemv(trial *t, const gemv_kind *kind, gemv_problem p) {
-    op_call call = new_call(kind->w == DCD_E2M1 ? OP_NVFP4_GEMV : OP_GEMV);
-    op_tensor *tensors = call.tensors;
-    const int experts = MAX(p.experts, 1);
-    const int inputs = p.shared_x ? 1 : p.routed ? p.routed : experts;
-    tensors[GEMV_W] = new_matrices(t, kind->w, experts, p.m, p.k);
-    tensors[GEMV_X] = new_matrices(t, kind->x, inputs, p.n, p.k);
-    if (kind->w == DCD_E2M1) tensors[GEMV_W_SCALE] = new_scales(t, p.blocked, experts, p.m, p.k);
-    if (kind->x == DCD_E2M1) tensors[GEMV_X_SCALE] = new_scales(t, p.blocked, inputs, p.n, p.k);
-    tensors[GEMV_ALPHA] = scalar(t, usual_alpha(kind, p.k));
-    if (p.routed) tensors[GEMV_EXPERT_IDS] = blank(t, DCD_I32, SHAPE(p.routed));
-    for (int l = 0; l < p.routed; l++)
-        set_value(tensors[GEMV_EXPERT_IDS], l, (double)ref_between(&t->random, 0, experts - 1));
-    if (p.blocked && kind->w == DCD_E2M1) call.options[GEMV_SCALE_LAYOUT] = 1;
-    if (p.out) call.options[GEMV_OUT_DTYPE] = p.out == DCD_F16 ? 0 : p.out == DCD_BF16 ? 1 : 2;
-    add_outputs(t, &call);
-    return call;
-}
-
-static void check_gemv(trial *t, const gemv_kind *kind, gemv_problem p) {
-    const op_call call = build_gemv(t, kind, p);
-    check(t, &call);
-}
+enum { E4M3_ONE = 0x38, E4M3_TWO = 0x40, E4M3_NAN = 0x7F };
 
 static const char *layout_name(bool blocked) { return blocked ? "blocked" : "plain"; }
 
@@ -260,6 +182,17 @@ static void every_code(trial *t, const gemv_kind *kind, bool blocked, bool in_x)
     check(t, &call);
 }
 
+/* Matrix e has code e once, among zeros. A NaN spoils its own row alone. */
+static void every_e4m3_code(trial *t, const gemv_kind *kind) {
+    const op_call call = build_gemv(t, kind, (gemv_problem){2, 32, 1, 256, .out = DCD_F32});
+    for (int64_t row = 0; row < 512; row++) {
+        char *codes = ref_row_at(&call.tensors[GEMV_W], row);
+        memset(codes, 0, 32);
+        if (row % 2 == 0) codes[row / 2 % 32] = (char)(row / 2);
+    }
+    check(t, &call);
+}
+
 static void nan_scale(trial *t, const gemv_kind *kind, bool blocked) {
     enum { K = 496 };
     const op_call call = build_gemv(t, kind, (gemv_problem){77, K, 3, .blocked = blocked});
@@ -343,12 +276,14 @@ static void scale_cases(trial *t, const gemv_kind *kind, bool blocked) {
 }
 
 SUITE(gemv) {
-    for (const gemv_kind *kind = KINDS; kind < KINDS + COUNT_OF(KINDS); kind++) {
+    for (const gemv_kind *kind = GEMV_KINDS; kind->name; kind++) {
         const bool nvfp4 = kind->w == DCD_E2M1;
         for (int blocked = 0; blocked <= nvfp4; blocked++) {
             shapes(t, kind, blocked);
             if (nvfp4) scale_cases(t, kind, blocked);
         }
+        if (kind->w == DCD_E4M3 && begin(t, SMALL, "%s/every_weight_code", kind->name))
+            every_e4m3_code(t, kind);
         epilogues(t, kind);
         experts(t, kind);
         if (begin(t, LARGE, "%s/one_tensor_unaligned", kind->name)) one_unaligned(t, kind);

@@ -1,7 +1,6 @@
 /* rms_norm, a row at a time. */
-#include "tests/reference/walk.h"
+#include "tests/reference/weights.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 void walk_rms_norm(walk *w) {
@@ -18,9 +17,7 @@ void walk_rms_norm(walk *w) {
                 row[k] = ref_round(x.dtype, row[k] + ref_get(x.dtype, old, k));
             emit_exact(w, &residual, old, x.dtype, width, row);
         }
-        const double rms = sqrt(dot(row, row, width) / (double)width + w->call->options[NORM_EPS]);
-        for (int64_t k = 0; k < width; k++)
-            row[k] *= (w->call->options[NORM_OFFSET] + view_get(&weight, k, 0)) / rms;
+        normalise(row, width, &weight, w->call->options[NORM_EPS], w->call->options[NORM_OFFSET]);
         emit(w, row_in(&out, view_at(&out, i, j, 0), width, row));
     }
     free(row);
