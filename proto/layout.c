@@ -62,7 +62,7 @@ dcd_sizes layout_follows(const dcd_layout *layout) {
     dcd_sizes follows = {0};
     for (int axis = 0; axis < layout->ndim && axis < DCD_MAX_DIMS; axis++) {
         const int64_t extent = layout->shape[axis];
-        if (per_token(extent)) follows.tokens = 1;
+        if (per_token(extent) || extent == DCD_TOKENS_PLUS_1) follows.tokens = 1;
         if (extent == DCD_SEQUENCES || extent == DCD_SEQUENCES_PLUS_1) follows.sequences = 1;
     }
     return follows;
@@ -78,6 +78,7 @@ dcd_layout layout_at(const dcd_layout *layout, dcd_sizes sizes) {
     for (int axis = 0; axis < layout->ndim && axis < DCD_MAX_DIMS; axis++) {
         const int64_t extent = layout->shape[axis];
         if (per_token(extent)) closed.shape[axis] = per_token(extent) * sizes.tokens;
+        if (extent == DCD_TOKENS_PLUS_1) closed.shape[axis] = (int64_t)sizes.tokens + 1;
         if (extent == DCD_SEQUENCES) closed.shape[axis] = sizes.sequences;
         if (extent == DCD_SEQUENCES_PLUS_1) closed.shape[axis] = (int64_t)sizes.sequences + 1;
     }

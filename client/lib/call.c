@@ -20,12 +20,16 @@ dcd_code check_published_name(const char *name, dcd_error *error) {
     return DCD_OK;
 }
 
+static wire_tensor in_buffer(const dcd_tensor *tensor) {
+    return (wire_tensor){.place = WIRE_BUFFER,
+                         .layout = tensor->layout,
+                         .buffer = tensor->buffer,
+                         .offset = tensor->offset};
+}
+
 dcd_code tensor_to_wire(const dcd_tensor *tensor, wire_tensor *wire, dcd_error *error) {
     TRY(layout_check(&tensor->layout, error));
-    *wire = (wire_tensor){.place = WIRE_BUFFER,
-                          .layout = tensor->layout,
-                          .buffer = tensor->buffer,
-                          .offset = tensor->offset};
+    *wire = in_buffer(tensor);
     return DCD_OK;
 }
 
@@ -83,8 +87,9 @@ dcd_code dcd_set_tensor(dcd_call *call, const char *argument, const dcd_tensor *
     int index;
     TRY(empty_slot(call, argument, &index));
     if (!tensor) return DCD_OK;
-    return blame(call, argument,
-                 tensor_to_wire(tensor, &call->wire.tensors[index], &call->mistake));
+    TRY(blame(call, argument, layout_check_open(&tensor->layout, &call->mistake)));
+    call->wire.tensors[index] = in_buffer(tensor);
+    return DCD_OK;
 }
 
 dcd_code dcd_set_published(dcd_call *call, const char *argument, const char *name) {
@@ -177,6 +182,36 @@ static dcd_code resolve_name(dcd_client *client, const dcd_call *call, int index
     return DCD_OK;
 }
 
+static dcd_code output_layout_at(const op_call *open, dcd_sizes sizes, int index,
+                                 dcd_layout *layout, dcd_error *error) {
+    op_call call = *open;
+    dcd_layout outputs[OP_MAX_TENSORS];
+    for (op_tensor *t = call.tensors; t < call.tensors + OP_MAX_TENSORS; t++)
+        t->layout = layout_at(&t->layout, sizes);
+    TRY(op_output_layouts(&call, outputs, error));
+    *layout = outputs[index];
+    return DCD_OK;
+}
+
+/* An extent is open if it grows with a count. */
+static dcd_code open_output_layout(const op_call *call, int index, dcd_layout *layout,
+                                   dcd_error *error) {
+    bool open = false;
+    for (int i = 0; i < OP_MAX_TENSORS; i++) open |= layout_is_open(&call->tensors[i].layout);
+    TRY(output_layout_at(call, (dcd_sizes){2, 2}, index, layout, error));
+    if (!open) return DCD_OK;
+    dcd_layout more_tokens, more_of_both;
+    TRY(output_layout_at(call, (dcd_sizes){3, 2}, index, &more_tokens, error));
+    TRY(output_layout_at(call, (dcd_sizes){3, 3}, index, &more_of_both, error));
+    for (int axis = 0; axis < layout->ndim; axis++) {
+        const int64_t each = more_tokens.shape[axis] - layout->shape[axis];
+        if (each > 0) layout->shape[axis] = DCD_TOKENS_TIMES(each);
+        if (more_of_both.shape[axis] > more_tokens.shape[axis]) layout->shape[axis] = DCD_SEQUENCES;
+    }
+    *layout = dcd_dense(layout->dtype, layout->ndim, layout->shape);
+    return DCD_OK;
+}
+
 dcd_code dcd_output_layout(dcd_client *client, const dcd_call *call, const char *argument,
                            dcd_layout *layout, dcd_error *error) {
     REQUIRE(layout);
@@ -194,8 +229,5 @@ dcd_code dcd_output_layout(dcd_client *client, const dcd_call *call, const char 
     for (int i = 0; i < info->tensor_count; i++)
         if (call->wire.tensors[i].place == WIRE_NAME)
             TRY(resolve_name(client, call, i, &shapes, error));
-    dcd_layout outputs[OP_MAX_TENSORS];
-    TRY(op_output_layouts(&shapes, outputs, error));
-    *layout = outputs[index];
-    return DCD_OK;
+    return open_output_layout(&shapes, index, layout, error);
 }

@@ -140,10 +140,17 @@ static dcd_code check_ring(const dcd_doorbell *doorbell, dcd_step step, dcd_erro
 
 dcd_code dcd_doorbell_ring(dcd_doorbell *doorbell, dcd_step step, uint32_t deadline_us,
                            dcd_error *error) {
+    return dcd_doorbell_ring_at(doorbell, step, (dcd_sizes){0}, deadline_us, error);
+}
+
+dcd_code dcd_doorbell_ring_at(dcd_doorbell *doorbell, dcd_step step, dcd_sizes sizes,
+                              uint32_t deadline_us, dcd_error *error) {
     TRY(check_ring(doorbell, step, error));
     doorbell_page *page = doorbell->page;
     if (page->step != 0) return fail(error, DCD_BUSY, "the doorbell's last run has not finished");
     atomic_store_explicit(&page->deadline_us, deadline_us, memory_order_relaxed);
+    atomic_store_explicit(&page->tokens, sizes.tokens, memory_order_relaxed);
+    atomic_store_explicit(&page->sequences, sizes.sequences, memory_order_relaxed);
     page->step = step; /* sequentially consistent, so `asleep` is read after it */
     if (page->asleep) wake_daemon(doorbell);
     return check_alive(doorbell, error);
@@ -209,7 +216,12 @@ dcd_code dcd_doorbell_wait(dcd_doorbell *doorbell, int timeout_ms, dcd_error *er
 }
 
 dcd_code dcd_doorbell_run(dcd_doorbell *doorbell, dcd_step step, dcd_error *error) {
-    TRY(dcd_doorbell_ring(doorbell, step, 0, error));
+    return dcd_doorbell_run_at(doorbell, step, (dcd_sizes){0}, error);
+}
+
+dcd_code dcd_doorbell_run_at(dcd_doorbell *doorbell, dcd_step step, dcd_sizes sizes,
+                             dcd_error *error) {
+    TRY(dcd_doorbell_ring_at(doorbell, step, sizes, 0, error));
     return dcd_doorbell_wait(doorbell, doorbell->client->timeout_ms, error);
 }
 
@@ -249,10 +261,21 @@ static dcd_code let_streams_ring(dcd_doorbell *doorbell, dcd_error *error) {
 
 dcd_code dcd_doorbell_enqueue(dcd_doorbell *doorbell, dcd_step step, void *stream,
                               dcd_error *error) {
+    return dcd_doorbell_enqueue_at(doorbell, step, (dcd_sizes){0}, stream, error);
+}
+
+dcd_code dcd_doorbell_enqueue_at(dcd_doorbell *doorbell, dcd_step step, dcd_sizes sizes,
+                                 void *stream, dcd_error *error) {
     TRY(check_ring(doorbell, step, error));
     if (!doorbell->driver) TRY(let_streams_ring(doorbell, error));
     atomic_store_explicit(&doorbell->page->deadline_us, 0, memory_order_relaxed);
-    TRY(doorbell->driver->ring(&doorbell->view, step, stream, error));
+    word_store stores[MAX_RING_STORES], *next = stores;
+    if (sizes.tokens)
+        *next++ = (word_store){offsetof(doorbell_page, tokens), (uint32_t)sizes.tokens};
+    if (sizes.sequences)
+        *next++ = (word_store){offsetof(doorbell_page, sequences), (uint32_t)sizes.sequences};
+    *next++ = (word_store){offsetof(doorbell_page, step), step};
+    TRY(doorbell->driver->ring(&doorbell->view, stores, (int)(next - stores), stream, error));
     if (doorbell->page->asleep) wake_daemon(doorbell);
     return DCD_OK;
 }

@@ -12,6 +12,12 @@ typedef struct gpu_view {
     void *context;
 } gpu_view;
 
+enum { MAX_RING_STORES = 3 };
+
+typedef struct word_store {
+    uint32_t offset, value;
+} word_store;
+
 typedef struct gpu_driver {
     dcd_code (*map)(const char *uuid, int fd, size_t size, bool writable, gpu_view *view,
                     dcd_error *error);
@@ -22,8 +28,9 @@ typedef struct gpu_driver {
     /* Also works while a stream is being captured. */
     dcd_code (*pin)(const char *uuid, void *page, size_t size, gpu_view *view, dcd_error *error);
     void (*unpin)(void *page, const gpu_view *view);
-    /* Makes the stream write `value` to the view's first word, and wait until that is 0 again. */
-    dcd_code (*ring)(const gpu_view *view, uint32_t value, void *stream, dcd_error *error);
+    /* Makes the stream do the stores in order, and wait until the view's first word is 0. */
+    dcd_code (*ring)(const gpu_view *view, const word_store *stores, int count, void *stream,
+                     dcd_error *error);
 } gpu_driver;
 
 extern const gpu_driver cuda_driver, hip_driver;

@@ -232,12 +232,15 @@ static void unpin(void *page, const gpu_view *view) {
     leave();
 }
 
-static dcd_code ring(const gpu_view *view, uint32_t value, void *stream, dcd_error *error) {
+static dcd_code ring(const gpu_view *view, const word_store *stores, int count, void *stream,
+                     dcd_error *error) {
     const device_address word = (uintptr_t)view->address;
-    memory_op ops[] = {{CU_WRITE_VALUE_32, word, .value = value},
-                       {CU_WAIT_VALUE_32, word, .flags = CU_WAIT_UNTIL_EQUAL}};
+    memory_op ops[MAX_RING_STORES + 1];
+    for (int i = 0; i < count; i++)
+        ops[i] = (memory_op){CU_WRITE_VALUE_32, word + stores[i].offset, .value = stores[i].value};
+    ops[count] = (memory_op){CU_WAIT_VALUE_32, word, .flags = CU_WAIT_UNTIL_EQUAL};
     TRY(CALL(cuCtxPushCurrent, view->context));
-    const dcd_code code = CALL(cuStreamBatchMemOp, stream, COUNT_OF(ops), ops, 0);
+    const dcd_code code = CALL(cuStreamBatchMemOp, stream, (unsigned)count + 1, ops, 0);
     leave();
     return code;
 }

@@ -210,14 +210,17 @@ static void unpin(void *page, const gpu_view *view) {
     HIP(hipHostUnregister, page);
 }
 
-/* On a stream that is capturing, ROCm would run these two at once and record neither. */
-static dcd_code ring(const gpu_view *view, uint32_t value, void *stream, dcd_error *error) {
+/* On a stream that is capturing, ROCm would run these at once and record none. */
+static dcd_code ring(const gpu_view *view, const word_store *stores, int count, void *stream,
+                     dcd_error *error) {
     int capturing = 0;
     TRY(CALL(hipStreamIsCapturing, stream, &capturing));
     if (capturing)
         return fail(error, DCD_UNSUPPORTED,
                     "HIP cannot capture hipStreamWaitValue32: ring the doorbell between graphs");
-    TRY(CALL(hipStreamWriteValue32, stream, view->address, value, 0));
+    for (const word_store *store = stores; store < stores + count; store++)
+        TRY(CALL(hipStreamWriteValue32, stream, (char *)view->address + store->offset, store->value,
+                 0));
     return CALL(hipStreamWaitValue32, stream, view->address, 0, HIP_WAIT_UNTIL_EQUAL, UINT32_MAX);
 }
 

@@ -123,13 +123,28 @@ dcd_code dcd_execute(dcd_client *client, const dcd_call *call, dcd_error *error)
     return wait_and_free(request, error);
 }
 
+static dcd_code put_sizes(dcd_request *request, dcd_sizes sizes, dcd_error *error) {
+    if (sizes.tokens < 0 || sizes.sequences < 0)
+        return fail(error, DCD_BAD_ARGUMENT,
+                    "got %d tokens and %d sequences, and neither may be negative", sizes.tokens,
+                    sizes.sequences);
+    wire_put_sizes(&request->message, sizes);
+    return DCD_OK;
+}
+
 dcd_code dcd_prepare(dcd_client *client, dcd_call *const *calls, size_t count, dcd_step *step,
                      dcd_error *error) {
+    return dcd_prepare_open(client, calls, count, (dcd_sizes){0}, step, error);
+}
+
+dcd_code dcd_prepare_open(dcd_client *client, dcd_call *const *calls, size_t count, dcd_sizes most,
+                          dcd_step *step, dcd_error *error) {
     REQUIRE(step);
     if (count > 0) REQUIRE(calls);
     dcd_request *request;
     TRY(request_begin(client, "prepare", &request, error));
-    const dcd_code code = put_list(request, calls, count, error);
+    dcd_code code = put_sizes(request, most, error);
+    if (code == DCD_OK) code = put_list(request, calls, count, error);
     if (code != DCD_OK) {
         dcd_request_free(request);
         return code;
@@ -182,9 +197,10 @@ static dcd_code put_transfers(dcd_request *request, const dcd_transfer *transfer
     return DCD_OK;
 }
 
-static dcd_code put_run(dcd_request *request, dcd_step step, const dcd_transfer *transfers,
-                        size_t count, dcd_error *error) {
+static dcd_code put_run(dcd_request *request, dcd_step step, dcd_sizes sizes,
+                        const dcd_transfer *transfers, size_t count, dcd_error *error) {
     wire_put_uint(&request->message, "step", step);
+    TRY(put_sizes(request, sizes, error));
     if (count == 0) return DCD_OK;
     REQUIRE(transfers);
     TRY(check_transfers(request->client, transfers, count, error));
@@ -195,17 +211,29 @@ static dcd_code put_run(dcd_request *request, dcd_step step, const dcd_transfer 
 dcd_code dcd_submit_run(dcd_client *client, dcd_step step, const dcd_transfer *transfers,
                         size_t count, uint32_t deadline_us, dcd_request **request,
                         dcd_error *error) {
+    return dcd_submit_run_at(client, step, (dcd_sizes){0}, transfers, count, deadline_us, request,
+                             error);
+}
+
+dcd_code dcd_submit_run_at(dcd_client *client, dcd_step step, dcd_sizes sizes,
+                           const dcd_transfer *transfers, size_t count, uint32_t deadline_us,
+                           dcd_request **request, dcd_error *error) {
     REQUIRE(request);
     *request = NULL;
     dcd_request *made;
     TRY(request_begin(client, "run", &made, error));
-    return hand_over(made, put_run(made, step, transfers, count, error), deadline_us, request,
-                     error);
+    return hand_over(made, put_run(made, step, sizes, transfers, count, error), deadline_us,
+                     request, error);
 }
 
 dcd_code dcd_run(dcd_client *client, dcd_step step, const dcd_transfer *transfers, size_t count,
                  dcd_error *error) {
+    return dcd_run_at(client, step, (dcd_sizes){0}, transfers, count, error);
+}
+
+dcd_code dcd_run_at(dcd_client *client, dcd_step step, dcd_sizes sizes,
+                    const dcd_transfer *transfers, size_t count, dcd_error *error) {
     dcd_request *request;
-    TRY(dcd_submit_run(client, step, transfers, count, 0, &request, error));
+    TRY(dcd_submit_run_at(client, step, sizes, transfers, count, 0, &request, error));
     return wait_and_free(request, error);
 }

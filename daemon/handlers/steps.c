@@ -50,6 +50,20 @@ static void complete_stored_call(op_call *call) {
         call->options[MLA_SM_SCALE] = 1.0 / 24;
 }
 
+/* An extent that should be open and is not fits the others at the largest sizes alone. */
+static dcd_code check_least(const program *p, int *failed_call, dcd_error *error) {
+    const dcd_sizes least = {p->most.tokens > 0, p->most.sequences > 0};
+    for (int i = 0; i < p->count && (least.tokens || least.sequences); i++) {
+        op_checked checked;
+        const dcd_code code = program_bind(p, i, least, NULL, &checked, error);
+        if (code == DCD_OK) continue;
+        error_prefix(error, "with 1 for each open count");
+        *failed_call = i;
+        return code;
+    }
+    return DCD_OK;
+}
+
 static dcd_code read_step(prepared *p, const wire_value *map, dcd_error *error) {
     msgpack_object_array calls = {0};
     p->resolved.pins = &p->pins;
@@ -71,6 +85,7 @@ static dcd_code read_step(prepared *p, const wire_value *map, dcd_error *error) 
         }
     }
     TRY(resolve_program(&p->resolved, &p->program, error));
+    TRY(check_least(p->program, &p->resolved.failed_call, error));
     p->step.program = p->program;
     p->step.on_published_weights = resolve_is_shared_gemv(&p->resolved);
     const dcd_sizes given = p->resolved.most, used = p->program->most;

@@ -1,7 +1,8 @@
 /* The CPU back end with a GPU's ways of failing. While the file $FAULT_FOLDER/hang exists a launch
  * blocks in the driver, and while $FAULT_FOLDER/lost does, work never finishes and the device
  * reports a sticky error. The file `endless` is used up by the next launch, which never ends.
- * While `absent` exists, the device cannot be opened. */
+ * While `absent` exists, the device cannot be opened.
+ * While `compile` exists, the end of a capture blocks. */
 #include "kernels/cpu/cpu.h"
 
 #include <limits.h>
@@ -36,11 +37,17 @@ static dcd_code open_device(int ordinal, device_info *device, dcd_error *error) 
     return cpu_backend.open(ordinal, device, error);
 }
 
+static dcd_code end_capture(backend_stream *stream, backend_graph **graph, dcd_error *error) {
+    while (is_set("compile")) usleep(1000);
+    return cpu_backend.capture_end(stream, graph, error);
+}
+
 const backend *decoded_backend(void) {
     static backend table;
     table = cpu_backend;
     table.name = "faulty";
     table.open = open_device;
+    table.capture_end = end_capture;
     table.signal = signal_or_fail;
     table.stream_health = health;
     return &table;

@@ -106,3 +106,30 @@ def test_a_closed_client_keeps_only_what_its_work_in_flight_uses(start_faulty, t
         (tmp_path / "hang").unlink()
         eventually(lambda: holdings(daemon) == (0, 0, 0))
         assert daemon.stats()["epoch"] == 1
+
+
+def test_two_long_steps_do_not_multiply_each_others_time(start_faulty, tmp_path):
+    daemon = start_faulty("--stall-ms", 1000)
+    clients = [Client(daemon.url) for _ in range(2)]
+    steps = []
+    for client in clients:
+        tensors = {name: client.put(np.zeros((1, 1024), "f4")) for name in ("src", "dst")}
+        (tmp_path / "endless").touch()
+        steps.append(client.ask("prepare", calls=[{"op": "copy", "tensors": tensors}] * 2000))
+    for client, step in zip(clients, steps, strict=True):
+        client.submit("run", step=step["step"])
+    daemon.wait_for_epoch(2)  # 2000 times the other's work would be many minutes
+    assert "the device has made no progress" in daemon.log()
+
+
+def test_others_are_served_while_a_step_compiles(start_faulty, tmp_path):
+    daemon = start_faulty()
+    with Client(daemon.url) as slow, Client(daemon.url) as other:
+        counter, calls = Counter(other), Counter(slow).calls
+        (tmp_path / "compile").touch()
+        prepared = slow.submit("prepare", calls=calls)
+        eventually(lambda: daemon.stats()["plans"]["misses"] > 0)
+        other.ask("calls", calls=counter.calls)
+        assert counter.read() == 1
+        (tmp_path / "compile").unlink()
+        assert prepared()["code"] == "ok" and daemon.stats()["epoch"] == 1

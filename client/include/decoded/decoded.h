@@ -173,7 +173,8 @@ dcd_code dcd_set_number(dcd_call *call, const char *option, double value);
 dcd_code dcd_set_text(dcd_call *call, const char *option, const char *text);
 
 /* The dense layout that the output `argument` has for the call's inputs and options. It asks the
- * daemon only about published inputs; without any, `client` may be NULL. */
+ * daemon only about published inputs; without any, `client` may be NULL. An extent that follows
+ * an open one is open. */
 dcd_code dcd_output_layout(dcd_client *client, const dcd_call *call, const char *argument,
                            dcd_layout *layout, dcd_error *error);
 
@@ -261,6 +262,29 @@ dcd_code dcd_doorbell_enqueue(dcd_doorbell *doorbell, dcd_step step, void *strea
 /* The first failure of an enqueued step since this was last asked. Ask after synchronising the
  * stream. Never blocks. */
 dcd_code dcd_doorbell_error(dcd_doorbell *doorbell, dcd_error *error);
+
+/* ---- Open steps ----
+ *
+ * One step for every batch size. Give the calls' tensors open extents, as in DCD_LAYOUT(DCD_BF16,
+ * DCD_TOKENS, 4096), in buffers that have room for the most. A run at n tokens is exactly that of a
+ * step prepared with n there: it neither reads nor writes the rows past them. */
+
+dcd_code dcd_prepare_open(dcd_client *client, dcd_call *const *calls, size_t count, dcd_sizes most,
+                          dcd_step *step, dcd_error *error);
+
+/* As the functions without `_at`. Each count that the step leaves open must be from 1 to its most,
+ * and any other 0. The first run at new sizes compiles the step for them. */
+dcd_code dcd_run_at(dcd_client *client, dcd_step step, dcd_sizes sizes,
+                    const dcd_transfer *transfers, size_t count, dcd_error *error);
+dcd_code dcd_submit_run_at(dcd_client *client, dcd_step step, dcd_sizes sizes,
+                           const dcd_transfer *transfers, size_t count, uint32_t deadline_us,
+                           dcd_request **request, dcd_error *error);
+dcd_code dcd_doorbell_run_at(dcd_doorbell *doorbell, dcd_step step, dcd_sizes sizes,
+                             dcd_error *error);
+dcd_code dcd_doorbell_ring_at(dcd_doorbell *doorbell, dcd_step step, dcd_sizes sizes,
+                              uint32_t deadline_us, dcd_error *error);
+dcd_code dcd_doorbell_enqueue_at(dcd_doorbell *doorbell, dcd_step step, dcd_sizes sizes,
+                                 void *stream, dcd_error *error);
 
 /* ---- Published tensors ---- */
 

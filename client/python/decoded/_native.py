@@ -106,6 +106,10 @@ ArgumentVisitor = ctypes.CFUNCTYPE(
 )
 
 
+class Sizes(Structure):
+    _fields_ = [("tokens", ctypes.c_int32), ("sequences", ctypes.c_int32)]
+
+
 class Observer(Structure):
     _fields_ = [("progress", ProgressFunction), ("note", NoteFunction), ("context", pointer)]
 
@@ -155,13 +159,13 @@ client = _load(
         "output_layout": [pointer, pointer, c_char_p, POINTER(Layout)],
         "submit": [pointer, POINTER(pointer), c_size_t, u32, POINTER(pointer)],
         "wait": [pointer, c_int],
-        "prepare": [pointer, POINTER(pointer), c_size_t, POINTER(u32)],
+        "prepare_open": [pointer, POINTER(pointer), c_size_t, Sizes, POINTER(u32)],
         "release": [pointer, u32],
-        "submit_run": [pointer, u32, POINTER(Transfer), c_size_t, u32, POINTER(pointer)],
+        "submit_run_at": [pointer, u32, Sizes, POINTER(Transfer), c_size_t, u32, POINTER(pointer)],
         "doorbell_open": [pointer, POINTER(pointer)],
-        "doorbell_ring": [pointer, u32, u32],
+        "doorbell_ring_at": [pointer, u32, Sizes, u32],
         "doorbell_wait": [pointer, c_int],
-        "doorbell_enqueue": [pointer, u32, pointer],
+        "doorbell_enqueue_at": [pointer, u32, Sizes, pointer],
         "doorbell_error": [pointer],
         "publish": [pointer, POINTER(c_char_p), POINTER(Tensor), c_size_t, c_uint],
         "load": [pointer, c_char_p, POINTER(LoadOptions), pointer],

@@ -35,6 +35,7 @@ class Call:
     def __init__(self, bound: Binding) -> None:
         self.bound, self.handle = bound, lib.dcd_call_new(bound.op.encode())
         self._as_parameter_ = ctypes.c_void_p(self.handle)
+        self.open_axes: dict[str, dict[int, int]] = {}  # of tensors: each one's open extent
         for name, value in bound.options.items():
             if isinstance(value, str):
                 lib.dcd_set_text(self.handle, name.encode(), encode(value))
@@ -47,7 +48,10 @@ class Call:
         check(lib.dcd_call_error, self.handle)
 
     def put(self, name: str, view: View, buffer: int, offset: int) -> None:
-        lib.dcd_set_tensor(self.handle, name.encode(), _native.Tensor(buffer, offset, view.layout))
+        layout = view.layout
+        for axis, extent in self.open_axes.get(name, {}).items():
+            layout.shape[axis] = extent
+        lib.dcd_set_tensor(self.handle, name.encode(), _native.Tensor(buffer, offset, layout))
 
     def __del__(self, free: Callable[[int | None], None] = lib.dcd_call_free) -> None:
         free(self.handle)
@@ -160,7 +164,9 @@ class Placement:
                 self._buffers.append(Buffer.allocate(self.link, 0, "device"))
                 call.put(name, view, self._buffers[-1].handle, 0)
             else:
-                yield _Use(call, name, view, roles[name] != _native.OUTPUT, call.bound.writes(name))
+                # An open output comes back whole, so its other rows must have gone there.
+                is_read = roles[name] != _native.OUTPUT or name in call.open_axes
+                yield _Use(call, name, view, is_read, call.bound.writes(name))
 
     def _move_to_host(self, region: _Region) -> None:
         copy = np.empty(region.size + _ALIGNMENT, np.uint8)

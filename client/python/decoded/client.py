@@ -155,9 +155,12 @@ class Client(Ops):
             raise
         return results
 
-    def record(self) -> Step:
-        """`with client.record() as step:` collects the calls made on `step`, and prepares them."""
-        return Step(self._link)
+    def record(self, tokens: int = 0, sequences: int = 0) -> Step:
+        """`with client.record() as step:` collects the calls made on `step`, and prepares them.
+
+        With the most `tokens` or `sequences`, each run may have its own number: see Step.open.
+        """
+        return Step(self._link, tokens, sequences)
 
     def synchronize(self) -> None:
         """Waits for all submitted and enqueued runs, and raises the first error of the enqueued."""

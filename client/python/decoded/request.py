@@ -113,11 +113,13 @@ def complete(
     return request
 
 
-def run_by_socket(session: Session, placement: Placement, step: ctypes.c_uint32) -> None:
+def run_by_socket(
+    session: Session, placement: Placement, step: ctypes.c_uint32, sizes: _native.Sizes
+) -> None:
     """`complete` for a step that copies nothing. Only a slow or failed run needs a Request."""
     handle, failure = ctypes.c_void_p(), _native.Failure()
     try:
-        if lib.dcd_submit_run(session.handle, step, None, 0, 0, handle, failure):
+        if lib.dcd_submit_run_at(session.handle, step, sizes, None, 0, 0, handle, failure):
             raise failure.exception()
         if not lib.dcd_wait(handle, session.first_slice_ms, failure):
             finished, handle = handle, ctypes.c_void_p()

@@ -116,7 +116,7 @@ int64_t dcd_layout_span(const dcd_layout *layout);
 
 /* Open extents, for the tensors of a step or a model. Each stands in a layout's `shape` for a count
  * that is given when it runs. The strides stay as they are, so they must suit the largest count. */
-enum { DCD_TOKENS = -1, DCD_SEQUENCES = -2, DCD_SEQUENCES_PLUS_1 = -3 };
+enum { DCD_TOKENS = -1, DCD_TOKENS_PLUS_1 = -6, DCD_SEQUENCES = -2, DCD_SEQUENCES_PLUS_1 = -3 };
 /* So many entries for each token, as for its choice of experts. */
 #define DCD_TOKENS_TIMES(count) (DCD_TOKENS - 8 * ((int64_t)(count)-1))
 
