@@ -11,8 +11,6 @@
 #include <unistd.h>
 
 enum {
-    FIRST_RUNTIME = 6,          /* the major version that brought gfx942 */
-    MAJOR_UNIT = 10000000,      /* in the runtime's version number */
     LEAST_SLAB_UNIT = 2 << 20,  /* the runtime's own is one page, too little for the GPU's TLB */
     INFINITY_CACHE = 256 << 20, /* on both chips, behind the L2 that the runtime reports */
 };
@@ -35,12 +33,11 @@ static dcd_code find_device(int ordinal, dcd_error *error) {
         return fail(error, DCD_DEVICE_ERROR, "starting HIP: %s", hipGetErrorString(status));
     if (ordinal < 0 || ordinal >= count)
         return fail(error, DCD_NO_DEVICE, "there is no GPU %d: ROCm sees %d", ordinal, count);
-    const int major = runtime_version() / MAJOR_UNIT;
-    if (major < FIRST_RUNTIME)
+    if (runtime_version() < FIRST_HIP_WITH_DESCRIPTORS)
         return fail(error, DCD_DEVICE_ERROR,
-                    "this build uses HIP %d and the kernels need %d or later: install ROCm and "
-                    "build again",
-                    major, FIRST_RUNTIME);
+                    "this build's HIP has the version number %d, and decoded needs that of ROCm "
+                    "6.4.2 or later: install it and build again",
+                    runtime_version());
     return DCD_OK;
 }
 
@@ -99,7 +96,6 @@ dcd_code hip_start(int ordinal, device_info *device, dcd_error *error) {
     uint64_t unit = 0;
     const bool has_unit = hip_allocation_unit(ordinal, &unit) == hipSuccess;
     device->slab_unit = MAX(unit, LEAST_SLAB_UNIT);
-    device->device_slabs = has_unit && runtime_version() >= FIRST_HIP_WITH_DESCRIPTORS &&
-                           shares_slabs(ordinal, device->slab_unit);
+    device->device_slabs = has_unit && shares_slabs(ordinal, device->slab_unit);
     return DCD_OK;
 }

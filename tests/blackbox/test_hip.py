@@ -36,7 +36,7 @@ def test_without_a_gpu_hip_is_refused_and_auto_moves_on(start_daemon, tmp_path_f
     "settings, words",
     [
         ({"chip": "gfx90a"}, "is gfx90a and this build has kernels for: gfx942"),
-        ({"rocm": "5.7"}, "uses HIP 5 and the kernels need 6 or later"),
+        ({"rocm": "6.4.43483"}, "needs that of ROCm 6.4.2 or later"),
     ],
 )
 def test_a_gpu_that_cannot_be_used_stops_even_auto(start_emulated, settings, words):
@@ -59,10 +59,8 @@ def test_auto_takes_the_gpu_and_its_buffers_outlive_an_engine(start_emulated, ch
         assert counter.read() == 2
 
 
-@pytest.mark.parametrize("settings", [{"rocm": "6.1"}, {"rocm": "6.4.43483"}, {"driver": "old"}])
-def test_what_the_runtime_lacks_is_in_the_hello_and_refused_by_name(start_emulated, settings):
-    """HIP 6.4.43483 is that of ROCm 6.4.1, the last that leaks device buffers."""
-    with Client(start_emulated(**settings).url) as client:
+def test_what_the_driver_lacks_is_in_the_hello_and_refused_by_name(start_emulated):
+    with Client(start_emulated(driver="old").url) as client:
         assert client.hello["device"]["lacks"] == ["device_buffers"]
         with pytest.raises(Refused, match="unsupported: .*device memory as a descriptor"):
             client.ask("alloc", size=4096)

@@ -1,5 +1,5 @@
 add_library(harness STATIC arena.c gdn_problem.c gemv_problem.c mla_problem.c tensors.c trial.c)
-target_link_libraries(harness PUBLIC kernels reference)
+target_link_libraries(harness PUBLIC kernels program reference)
 # Cases describe a problem by its first fields and leave the rest at their defaults.
 target_compile_options(harness PUBLIC -Wno-missing-field-initializers)
 

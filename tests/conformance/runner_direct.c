@@ -1,14 +1,18 @@
-/* Runs calls on a back end in this process, as the daemon does: op_check, then one plan and one
- * workspace for each shape, kept from call to call and from case to case. */
+/* Runs calls on a back end in this process, with one plan and one workspace for each shape.
+ *
+ * It holds kernels to backend.h. A workspace starts with NaN past its zeroed bytes, which must be
+ * zero again after each job. A recorded job has a program's constants, and any other none. */
+#include "kernels/program/program.h"
 #include "tests/conformance/runner.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
 /* A job never has more shapes than the plans that are kept. */
-enum { KEPT_PLANS = 2 * MAX_JOB_CALLS, SLAB_SLACK = 256 << 20 };
+enum { KEPT_PLANS = 2 * MAX_JOB_CALLS, SLAB_SLACK = 256 << 20, POISON_BYTES = 4 << 20 };
 
 enum { DIRECT, ISOLATED };
 
@@ -137,14 +141,38 @@ static kept_plan *find_plan(direct_runner *r, const op_checked *call) {
     return NULL;
 }
 
+static dcd_code add_workspace(direct_runner *r, kept_plan *p, dcd_error *error) {
+    static char poison[POISON_BYTES];
+    const backend *b = r->base.backend;
+    const uint64_t zeroed = p->plan.zeroed_bytes, bytes = p->plan.workspace_bytes;
+    if (zeroed > bytes || (zeroed < bytes && zeroed % 256 != 0))
+        return fail(error, DCD_BAD_ARGUMENT, "the plan's zeroed_bytes break backend.h's rule");
+    if (bytes == 0) return DCD_OK;
+    if (!poison[0]) memset(poison, 0xff, sizeof poison);
+    TRY(b->scratch_alloc(r->stream, bytes, &p->workspace, error));
+    return b->copy(r->stream, (char *)p->workspace + zeroed, poison,
+                   MIN(bytes - zeroed, sizeof poison), error);
+}
+
+static dcd_code check_zeros(direct_runner *r, const op_checked *call, dcd_error *error) {
+    static char found[POISON_BYTES];
+    const kept_plan *p = call->empty ? NULL : find_plan(r, call);
+    const uint64_t bytes = p ? MIN(p->plan.zeroed_bytes, sizeof found) : 0;
+    if (bytes == 0) return DCD_OK;
+    TRY(r->base.backend->copy(r->stream, found, p->workspace, bytes, error));
+    TRY(r->base.backend->stream_wait(r->stream, error));
+    if (found[0] == 0 && memcmp(found, found + 1, bytes - 1) == 0) return DCD_OK;
+    return fail(error, DCD_BAD_ARGUMENT, "%s left its workspace's zeroed bytes dirty",
+                op_table[call->op].name);
+}
+
 static dcd_code make_plan(direct_runner *r, const op_checked *call, dcd_error *error) {
     const backend *b = r->base.backend;
     kept_plan *p = &r->plans[r->plan_count];
     *p = (kept_plan){.op = call->op};
     memcpy(&p->shape, &call->shape, sizeof p->shape);
     TRY(b->kernels[call->op]->plan(&r->device, &call->shape, &p->plan, error));
-    if (p->plan.workspace_bytes)
-        TRY(b->scratch_alloc(r->stream, p->plan.workspace_bytes, &p->workspace, error));
+    TRY(add_workspace(r, p, error));
     r->plan_count++;
     return DCD_OK;
 }
@@ -165,12 +193,28 @@ static dcd_code prepare(direct_runner *r, const job *work, dcd_error *error) {
     return DCD_OK;
 }
 
-static dcd_code launch(direct_runner *r, int count, dcd_error *error) {
+static dcd_code find_constants(const direct_runner *r, int count, uint32_t *constants,
+                               dcd_error *error) {
+    program_call *calls = calloc((size_t)count + 1, sizeof *calls);
+    if (!calls) return fail(error, DCD_OUT_OF_MEMORY, "no memory");
+    for (int i = 0; i < count; i++) calls[i].call = r->calls[i];
+    program *p;
+    int failed_call;
+    TRY(program_create(calls, count, (dcd_sizes){0}, &p, &failed_call, error));
+    memcpy(constants, p->constants, (size_t)count * sizeof *constants);
+    program_free(p);
+    return DCD_OK;
+}
+
+static dcd_code launch(direct_runner *r, int count, bool recorded, dcd_error *error) {
+    uint32_t constants[MAX_JOB_CALLS] = {0};
+    if (recorded) TRY(find_constants(r, count, constants, error));
     for (int i = 0; i < count; i++) {
         const op_checked *call = &r->checked[i];
         if (call->empty) continue;
         const kept_plan *p = find_plan(r, call);
-        const op_context context = {r->stream, p->workspace, (uint64_t *)r->page.device + i, 0};
+        const op_context context = {r->stream, p->workspace, (uint64_t *)r->page.device + i,
+                                    constants[i]};
         TRY(r->base.backend->kernels[call->op]->launch(&p->plan, &call->args, &context, error));
     }
     return DCD_OK;
@@ -182,7 +226,7 @@ static dcd_code replay(direct_runner *r, int count, dcd_error *error) {
     if (!r->graph || r->graph_count != count || memcmp(r->graph_calls, r->calls, bytes) != 0) {
         drop_graph(r);
         TRY(b->capture_begin(r->stream, error));
-        const dcd_code launched = launch(r, count, error);
+        const dcd_code launched = launch(r, count, true, error);
         const dcd_code ended = b->capture_end(r->stream, &r->graph, launched ? NULL : error);
         if (launched != DCD_OK) drop_graph(r);
         TRY(launched);
@@ -197,7 +241,7 @@ static dcd_code enqueue(direct_runner *r, const job *work, dcd_error *error) {
     TRY((r->isolated ? place_blocks : place_whole)(r, work->memory, error));
     TRY(prepare(r, work, error));
     TRY(transfer(r, work->memory, NULL, error));
-    TRY((work->recorded ? replay : launch)(r, work->count, error));
+    TRY(work->recorded ? replay(r, work->count, error) : launch(r, work->count, false, error));
     return transfer(r, work->memory, work->result, error);
 }
 
@@ -227,6 +271,7 @@ static dcd_code run(runner *self, const job *work, dcd_error *error) {
     if (racing) pthread_join(racer, NULL);
     TRY(waited);
     TRY(enqueued);
+    for (int i = 0; i < work->count; i++) TRY(check_zeros(r, &r->checked[i], error));
     for (int i = 0; i < work->count; i++) TRY(op_fault_error(&r->checked[i], faults[i], error));
     return DCD_OK;
 }

@@ -13,6 +13,7 @@ target_link_options(test_nng_streams PRIVATE LINKER:--wrap=nng_stream_send,--wra
 unit_test(loader kernels)
 target_link_options(test_loader PRIVATE LINKER:--wrap=glob)
 unit_test(kernels_library decoded_kernels)
+unit_test(program kernels program)
 unit_test(cpu_streams kernels)
 set_tests_properties(cpu_streams PROPERTIES LABELS threads)
 
