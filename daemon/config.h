@@ -40,6 +40,7 @@ typedef struct config {
     uint64_t max_memory, max_client_memory, max_work;
     uint64_t max_host_memory, max_workspace, max_message;
     uint64_t max_clients, max_buffers, max_imports, max_steps, max_doorbells, max_names, max_plans;
+    uint64_t pool_tokens, pool_sequences; /* 0: by the free memory */
     uint64_t queue_depth;
     uint64_t lease_ms, gap_ms, stall_ms, drain_ms, spin_us;
 } config;

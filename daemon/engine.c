@@ -8,6 +8,7 @@
 #include "daemon/handlers/bells.h"
 #include "daemon/handlers/descriptor_requests.h"
 #include "daemon/handlers/handlers.h"
+#include "daemon/handlers/sequences.h"
 #include "daemon/handlers/steps.h"
 #include "daemon/keeper/spare.h"
 #include "daemon/log.h"
@@ -51,6 +52,8 @@ typedef struct engine {
     heap heap;
     name_table names;
     staging staging;
+    model_table models;
+    mailroom mailroom;
     dispatcher dispatcher;
     client_table clients;
     gate gate;
@@ -123,13 +126,15 @@ static void close_clients(engine *e) {
     e->journal.closed = e->gate.shut = true;
     for (client *c = e->clients.by_id; c; c = c->hh.next) client_close(c, "the daemon is stopping");
     names_clear(&e->names);
+    models_remove_all(&e->services);
 }
 
 static bool is_quiet(const engine *e, uint64_t now) {
     const uint64_t stuck_before = e->restarting ? now - STUCK_MS * NS_PER_MS : 0;
     if (!transport_flushed(e->requests, stuck_before)) return false;
     if (e->stats && !transport_flushed(e->stats, stuck_before)) return false;
-    if (e->phase == CLOSING) return !e->clients.by_id && e->heap.slabs_releasing == 0;
+    if (e->phase == CLOSING)
+        return !e->clients.by_id && models_are_gone(&e->models) && e->heap.slabs_releasing == 0;
     return e->dispatcher.active == 0 && scheduler_drained(e->scheduler);
 }
 
@@ -218,6 +223,7 @@ static void on_tick(uv_timer_t *tick) {
     if (e->stats) strangers_tick(transport_strangers(e->stats), now);
     descriptors_tick(&e->descriptors, now);
     staging_offer(&e->staging);
+    models_tick(&e->models);
     continue_restart(e, now);
     if (e->phase != SERVING) {
         continue_drain(e, now);
@@ -236,6 +242,7 @@ static void drain(engine *e, bool restart) {
     log_line(restart ? "draining, to restart the engine" : "draining, to stop");
     e->phase = DRAINING;
     preload_cancel(&e->preload);
+    e->models.paused = true;
     scheduler_drain(e->scheduler);
     uv_timer_start(&e->tick, on_tick, DRAIN_TICK_MS, DRAIN_TICK_MS);
 }
@@ -304,7 +311,7 @@ static dcd_code open_device(engine *e, dcd_error *error) {
                                    .device = &e->device,
                                    .stats = &e->device_stats,
                                    .errors = e->dispatcher.errors,
-                                   .lanes = (int)e->settings.max_clients,
+                                   .lanes = (int)e->settings.max_clients + MAX_MODELS,
                                    .notify = notify_loop,
                                    .context = e};
     return scheduler_start(&setup, &e->scheduler, error);
@@ -328,7 +335,11 @@ static dcd_code wire_parts(engine *e, uint64_t started_ns, dcd_error *error) {
         .dispatcher = &e->dispatcher,
         .heap = &e->heap,
         .events = {e, on_client_opened, on_client_closing, on_client_emptied, on_client_gone}};
-    e->gate = (gate){.clients = &e->clients, .credentials = &e->credentials};
+    e->gate =
+        (gate){.clients = &e->clients, .credentials = &e->credentials, .receive = handle_receive};
+    e->models = (model_table){.heap = &e->heap,
+                              .scheduler = e->scheduler,
+                              .events = {&e->mailroom, news_of_sequence, news_deliver}};
     e->services = (services){.settings = &e->settings,
                              .api = e->api,
                              .device = &e->device,
@@ -337,6 +348,8 @@ static dcd_code wire_parts(engine *e, uint64_t started_ns, dcd_error *error) {
                              .device_stats = &e->device_stats,
                              .heap = &e->heap,
                              .names = &e->names,
+                             .models = &e->models,
+                             .mailroom = &e->mailroom,
                              .clients = &e->clients};
     e->descriptors = (descriptor_server){
         .loop = &e->loop, .handler = handle_descriptor_request, .context = &e->services};
@@ -365,6 +378,7 @@ static dcd_code restore(engine *e, record_list *records, dcd_error *error) {
         {"buffer", buffer_restore, &e->heap},
         {"name", name_restore, &e->names},
         {"step", step_restore, &e->services},
+        {"model", model_restore, &e->models},
         {"doorbell", bell_restore, &e->services},
         {"metrics", metrics_restore, &e->metrics},
         {"credentials", restore_credentials, &e->credentials},
@@ -374,6 +388,7 @@ static dcd_code restore(engine *e, record_list *records, dcd_error *error) {
     TRY(records_restore(&e->journal, records, kinds, error));
     buffers_end_restore(&e->heap);
     bells_end_restore(&e->services);
+    TRY(sequences_restore(&e->services, error));
     log_line("took over %u clients, %u buffers and %u names", HASH_COUNT(e->clients.by_id),
              HASH_COUNT(e->heap.buffers), HASH_COUNT(e->names.all));
     return DCD_OK;

@@ -223,3 +223,13 @@ layout_text layout_to_text(const dcd_layout *layout) {
              dims_to_text(layout->ndim, layout->shape).text);
     return out;
 }
+
+size_text size_to_text(uint64_t bytes) {
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    double value = (double)bytes;
+    size_t unit = 0;
+    for (; value >= 1024 && unit + 1 < COUNT_OF(units); unit++) value /= 1024;
+    size_text out;
+    snprintf(out.text, sizeof out.text, "%.*f %s", unit ? 1 : 0, value, units[unit]);
+    return out;
+}

@@ -40,4 +40,11 @@ layout_text dims_to_text(int ndim, const int64_t *dims);
 /* "bf16 [4, 16, 576]" */
 layout_text layout_to_text(const dcd_layout *layout);
 
+typedef struct size_text {
+    char text[16];
+} size_text;
+
+/* "1.5 GiB" */
+size_text size_to_text(uint64_t bytes);
+
 #endif

@@ -5,6 +5,7 @@
 #ifndef DECODED_CTL_COMMAND_H
 #define DECODED_CTL_COMMAND_H
 
+#include "proto/layout.h"
 #include "proto/wire/local.h"
 
 #include <decoded/decoded.h>
@@ -55,13 +56,6 @@ void print_safely(FILE *stream, const char *text);
 void warn(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 bool ends_with(const char *text, const char *suffix);
-
-typedef struct size_text {
-    char text[16];
-} size_text;
-
-/* "1.5 GiB" */
-size_text size_to_text(uint64_t bytes);
 
 /* Refuses a --url that has no stats socket beside it, unless --stats is given too. */
 dcd_code require_stats_url(const invocation *given, dcd_error *error);

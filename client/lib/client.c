@@ -1,5 +1,5 @@
 /* A client's life: hello, what the daemon said of itself, and bye. */
-#include "client/lib/request.h"
+#include "client/lib/receiver.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -145,6 +145,7 @@ static dcd_code join_daemon(dcd_client *client, const dcd_options *options, dcd_
 }
 
 static void shut_down(dcd_client *client) {
+    receiver_stop(client);
     requests_stop(client);
     mapping_forget_all(client);
     client_release(client);
@@ -153,6 +154,7 @@ static void shut_down(dcd_client *client) {
 void client_release(dcd_client *client) {
     if (atomic_fetch_sub(&client->references, 1) > 1) return;
     requests_destroy(client);
+    receiver_destroy(client);
     json_decref(client->first_hello);
     json_decref(client->latest_hello);
     pthread_mutex_destroy(&client->lock);
@@ -196,6 +198,7 @@ dcd_code dcd_connect(const char *url, const dcd_options *options, dcd_client **c
                          .mapping_lock = PTHREAD_MUTEX_INITIALIZER,
                          .publishing = PTHREAD_MUTEX_INITIALIZER};
     requests_start(made);
+    receiver_start(made);
     const dcd_code code = join_daemon(made, &settings, error);
     if (code == DCD_OK)
         *client = made;

@@ -28,6 +28,19 @@ typedef struct transfer_window {
     void *address;
 } transfer_window;
 
+/* What waits for the results of sequences; receiver.c. */
+typedef struct receiver {
+    _Atomic uint64_t last_id;
+    pthread_mutex_t lock; /* of the rest. It is taken before the client's */
+    pthread_cond_t changed;
+    struct dcd_sequence *sequences; /* a uthash table, by id */
+    struct dcd_sequence *news;      /* those that dcd_wait_sequences has yet to name */
+    uint64_t requests;              /* made so far */
+    bool reading;                   /* a thread is waiting for the reply, and owns the last two */
+    dcd_request *request;
+    uint64_t receipt;
+} receiver;
+
 struct dcd_client {
     /* Fixed once dcd_connect has returned. */
     url_text url;
@@ -62,6 +75,8 @@ struct dcd_client {
     struct mapped_slab *mapped_slabs;
 
     transfer_window windows[TRANSFER_WINDOWS];
+
+    receiver receiver;
 
     pthread_mutex_t publishing; /* a publish in several messages must not meet another */
 };

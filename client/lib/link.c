@@ -47,18 +47,24 @@ dcd_code refuse_if_forked(dcd_error *error) {
                 "start the child with exec");
 }
 
+dcd_code copy_sized(void *own, size_t own_size, size_t first_size, const void *given,
+                    const char *what, const char *start, dcd_error *error) {
+    const size_t size = *(const size_t *)given;
+    if (size < first_size)
+        return fail(error, DCD_BAD_ARGUMENT, "%s: size is %zu; start from %s", what, size, start);
+    memcpy(own, given, size < own_size ? size : own_size);
+    for (size_t at = own_size; at < size; at++)
+        if (((const char *)given)[at])
+            return fail(error, DCD_UNSUPPORTED, "%s: one is set that libdecoded %s lacks", what,
+                        DECODED_VERSION);
+    return DCD_OK;
+}
+
 dcd_code options_complete(const dcd_options *given, dcd_options *options, dcd_error *error) {
     memset(options, 0, sizeof *options);
-    if (given) {
-        if (given->size < offsetof(dcd_options, reconnect_ms) + sizeof given->reconnect_ms)
-            return fail(error, DCD_BAD_ARGUMENT, "options: size is %zu; start from DCD_OPTIONS()",
-                        given->size);
-        memcpy(options, given, given->size < sizeof *options ? given->size : sizeof *options);
-        for (size_t at = sizeof *options; at < given->size; at++)
-            if (((const char *)given)[at])
-                return fail(error, DCD_UNSUPPORTED, "options: one is set that libdecoded %s lacks",
-                            DECODED_VERSION);
-    }
+    if (given)
+        TRY(copy_sized(options, sizeof *options, SIZE_UP_TO(dcd_options, reconnect_ms), given,
+                       "options", "DCD_OPTIONS()", error));
     if ((unsigned)options->priority > DCD_PRIORITY_HIGH)
         return fail(error, DCD_BAD_ARGUMENT, "options: %d is not a priority", options->priority);
     if (options->auth)

@@ -15,6 +15,12 @@ enum { NS_PER_US = 1000, NS_PER_MS = 1000000, NS_PER_S = 1000000000 };
 /* DCD_FORKED in the child of a process that has opened a link: nng would abort there. */
 dcd_code refuse_if_forked(dcd_error *error);
 
+/* Copies into zeros a struct that begins with its size, from any version of the header. It had
+ * `first_size` in the first, and the macro `start` begins one. */
+dcd_code copy_sized(void *own, size_t own_size, size_t first_size, const void *given,
+                    const char *what, const char *start, dcd_error *error);
+#define SIZE_UP_TO(type, last) (offsetof(type, last) + sizeof((type){0}.last))
+
 /* The caller's options, from any version of the header, with the defaults filled in. */
 dcd_code options_complete(const dcd_options *given, dcd_options *options, dcd_error *error);
 

@@ -124,6 +124,7 @@ static uint64_t expected_reply_bytes(const dcd_request *request) {
 static bool has_room_for(const dcd_request *request) {
     const dcd_client *client = request->client;
     const dcd_request *oldest = client->unanswered;
+    while (oldest && oldest->seq == 0) oldest = oldest->next;
     if (!oldest) return true;
     const uint64_t size = request->message.buffer.size + NUMBERING_BYTES;
     const uint64_t replies =

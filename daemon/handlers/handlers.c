@@ -5,6 +5,7 @@
 #include "daemon/handlers/descriptor_requests.h"
 #include "daemon/handlers/memory_requests.h"
 #include "daemon/handlers/name_requests.h"
+#include "daemon/handlers/sequences.h"
 #include "daemon/handlers/steps.h"
 #include "daemon/handlers/transfer_requests.h"
 
@@ -44,6 +45,19 @@ const request_type request_types[] = {
     {"remove", FIELDS("names"), FREEING, handle_remove},
     {"doorbell", FIELDS(""), BARRIER, handle_doorbell},
     {"close_doorbell", FIELDS("doorbell"), BARRIER, handle_close_doorbell},
+    {"check_model", FIELDS("spec"), BARRIER, handle_check_model},
+    {"add_model", FIELDS("spec pools calls logits"), FREEING, handle_add_model},
+    {"models", FIELDS("name"), PIPELINED, handle_models},
+    {"remove_model", FIELDS("name"), FREEING, handle_remove_model},
+    {"open", FIELDS("sequence model"), PIPELINED, handle_open},
+    {"fork", FIELDS("sequence parent length"), PIPELINED, handle_fork},
+    {"close", FIELDS("sequence"), PIPELINED, handle_close},
+    {"feed", FIELDS("sequence turn at tokens logits"), PIPELINED, handle_feed},
+    {"generate",
+     FIELDS("sequence turn at tokens max_tokens sampling seed stop_tokens bias_tokens biases mask "
+            "mask_each logprobs top_logprobs prompt_logprobs"),
+     PIPELINED, handle_generate},
+    {"allow", FIELDS("sequence at mask"), PIPELINED, handle_allow},
     {"sync", FIELDS(""), BARRIER, handle_sync},
     {"bye", FIELDS(""), BARRIER, handle_bye},
     {0},
@@ -54,7 +68,10 @@ bool holdings_create(client *c) {
     return c->holdings != NULL;
 }
 
-void holdings_interrupt(const services *s, client *c) { (void)s, (void)c; }
+void holdings_interrupt(const services *s, client *c) {
+    (void)s;
+    sequences_forget_client(c);
+}
 
 void holdings_release(const services *s, client *c) {
     bells_forget_client(s, c);

@@ -3,7 +3,21 @@
 #define DECODED_DAEMON_HANDLERS_SERVICES_H
 
 #include "daemon/memory/names.h"
+#include "daemon/model/models.h"
 #include "daemon/session/clients.h"
+
+/* Results that wait for a client's `receive`, or a `receive` that waits for results; news.c. */
+typedef struct inbox {
+    struct held_sequence *news, *unconfirmed;
+    exchange *waiting;
+    uint64_t receipt; /* of the last reply; 0 if this engine has made none */
+    client *due;      /* its own, while it is in the mailroom */
+    struct inbox *prev, *next;
+} inbox;
+
+typedef struct mailroom {
+    inbox *due; /* those that have both */
+} mailroom;
 
 /* A request's `services`. The engine owns the parts. */
 typedef struct services {
@@ -16,6 +30,8 @@ typedef struct services {
     heap *heap;
     name_table *names;
     client_table *clients;
+    model_table *models;
+    mailroom *mailroom;
 } services;
 
 enum { MAX_DEPOSITS = 16 };
@@ -40,6 +56,9 @@ typedef struct holdings {
 
     deposit deposits[MAX_DEPOSITS]; /* descriptor_requests.c */
     uint64_t deposits_made;
+
+    struct held_sequence *sequences; /* sequences.c */
+    inbox inbox;
 } holdings;
 
 /* `unsupported` over TCP. */

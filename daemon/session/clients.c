@@ -100,8 +100,8 @@ static bool open_parts(client *c) {
     if (!queue_open(&c->queue)) return false;
     account_open(&c->account, t->heap, c->id, on_released, c);
     if (t->events.opened(t->events.context, c)) {
-        c->lane = c->queue.lane = lane_create(t->dispatcher->scheduler, c->slot,
-                                              priority_weights[c->priority], &c->usage);
+        c->lane = c->queue.lane =
+            lane_create(t->dispatcher->scheduler, c->slot, client_weight(c), &c->usage);
         if (c->lane) return true;
         t->events.gone(t->events.context, c);
     }
@@ -218,6 +218,8 @@ void client_heard(client *c, const exchange *x) {
     c->pipe = exchange_pipe(x);
     exchange_recognise(x);
 }
+
+int client_weight(const client *c) { return priority_weights[c->priority]; }
 
 uint64_t client_lease_ms(const client *c) {
     return c->who.local ? LOCAL_LEASE_MS : c->table->dispatcher->settings->lease_ms;

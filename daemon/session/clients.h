@@ -72,6 +72,8 @@ dcd_code client_identify(const client_table *t, const wire_value *message, clien
                          dcd_error *error);
 /* NULL if there is none, or it is closing. */
 client *client_with_id(const client_table *t, uint64_t id);
+/* Its share of the device, by its priority. */
+int client_weight(const client *c);
 /* How long it may be without a connection. */
 uint64_t client_lease_ms(const client *c);
 

@@ -82,9 +82,10 @@ static dcd_code admit(const gate *g, exchange *x, nng_msg **bytes, const wire_me
     client *c;
     uint64_t seq = 0;
     TRY(client_identify(g->clients, &message->root, &c, error));
+    client_heard(c, x);
+    if (wire_equals(type, "receive")) return g->receive(c, x, &message->root, error);
     TRY(wire_get_uint(&message->root, "seq", WIRE_REQUIRED, &seq, error));
     if (seq == 0) return fail(error, DCD_BAD_MESSAGE, "field 'seq' counts from 1");
-    client_heard(c, x);
     return queue_admit(&c->queue, seq, type, x, bytes, message, error);
 }
 

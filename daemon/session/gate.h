@@ -8,6 +8,8 @@
 typedef struct gate {
     client_table *clients;
     const credentials *credentials;
+    /* For `receive`, which has no number. On DCD_OK the exchange is dealt with. */
+    dcd_code (*receive)(client *c, exchange *x, const wire_value *message, dcd_error *error);
     bool shut; /* the daemon is stopping */
 } gate;
 

@@ -130,13 +130,13 @@ dcd_code request_outcome(request *r, dcd_error *error) {
     return r->job.error.code;
 }
 
-static void resume(request *r) {
+void request_resume(request *r) {
     dcd_error error;
     const dcd_code code = r->then(r, &error);
     if (!waits_for_memory(r, code)) request_finish(r, code, &error);
 }
 
-static void on_job_done(job *j) { resume((request *)((char *)j - offsetof(request, job))); }
+static void on_job_done(job *j) { request_resume((request *)((char *)j - offsetof(request, job))); }
 
 void request_submit(request *r, job_kind kind, request_handler *then) {
     r->job.kind = kind;
@@ -156,7 +156,7 @@ static void on_worker(uv_work_t *work) {
 
 static void on_worker_done(uv_work_t *work, int status) {
     (void)status;
-    resume(work->data);
+    request_resume(work->data);
 }
 
 void request_in_background(request *r, request_handler *in_background, request_handler *then) {

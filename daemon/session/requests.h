@@ -104,6 +104,8 @@ void request_in_background(request *r, request_handler *in_background, request_h
 dcd_code request_outcome(request *r, dcd_error *error);
 /* For a request deferred by hand, by setting `deferred`. May free the client. */
 void request_finish(request *r, dcd_code code, const dcd_error *error);
+/* The same with the result of `then`, and for a FREEING request once its memory is back. */
+void request_resume(request *r);
 
 /* From `deadline_us` into the job, and from the job into `queue_ns` and `gpu_ns`. */
 dcd_code request_read_deadline(request *r, dcd_error *error);

@@ -159,24 +159,25 @@ dcd_tensor dcd_join(dcd_tensor tensor, int axis);
 dcd_tensor dcd_swap(dcd_tensor tensor, int axis, int other);
 
 /* A tensor or an option of a call. One with no name, or whose tensor is all zeros, is left out. */
-typedef struct dcd_argument {
+typedef struct dcd_model_argument {
     const char *name;
     const dcd_tensor *tensor;
     const char *text; /* without a tensor */
     double number;    /* without either */
-} dcd_argument;
+} dcd_model_argument;
 
 /* Appends a call to the pass. */
-void dcd_model_call(dcd_model_builder *builder, const char *op, const dcd_argument *arguments,
+void dcd_model_call(dcd_model_builder *builder, const char *op, const dcd_model_argument *arguments,
                     size_t count);
 
 /* For C only: DCD_OP(b, "rms_norm", DCD_T("x", x), DCD_T("weight", w), DCD_N("eps", 1e-6), ...). */
-#define DCD_T(argument, value) ((dcd_argument){.name = (argument), .tensor = (dcd_tensor[]){value}})
-#define DCD_N(option, value) ((dcd_argument){.name = (option), .number = (double)(value)})
-#define DCD_S(option, value) ((dcd_argument){.name = (option), .text = (value)})
+#define DCD_T(argument, value)                                                                     \
+    ((dcd_model_argument){.name = (argument), .tensor = (dcd_tensor[]){value}})
+#define DCD_N(option, value) ((dcd_model_argument){.name = (option), .number = (double)(value)})
+#define DCD_S(option, value) ((dcd_model_argument){.name = (option), .text = (value)})
 #define DCD_OP(builder, op, ...)                                                                   \
-    dcd_model_call((builder), (op), (dcd_argument[]){__VA_ARGS__},                                 \
-                   sizeof((dcd_argument[]){__VA_ARGS__}) / sizeof(dcd_argument))
+    dcd_model_call((builder), (op), (dcd_model_argument[]){__VA_ARGS__},                           \
+                   sizeof((dcd_model_argument[]){__VA_ARGS__}) / sizeof(dcd_model_argument))
 
 /* Gives the model to the daemon, which checks the calls, makes the pools and appends the sampling.
  * `logits` is a whole temporary, f32 [DCD_SEQUENCES, vocabulary], for the tokens of DCD_PASS_ROWS.

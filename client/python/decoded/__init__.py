@@ -1,6 +1,7 @@
 """LLM decode kernels, from a daemon (`connect`) or in this process (`ops`). See docs/python.md."""
 
 from . import _native, hf, nvfp4, ops, rope
+from .builder import ModelBuilder
 from .client import Client, connect
 from .daemon import Daemon
 from .errors import (
@@ -28,7 +29,9 @@ from .errors import (
     Timeout,
     Unsupported,
 )
+from .model import Model
 from .request import Request
+from .sequence import Generation, Sequence, Token
 from .step import Step
 from .tensor import Tensor
 
@@ -49,18 +52,23 @@ __all__ = [
     "Exists",
     "Expired",
     "Forked",
+    "Generation",
     "IO",
     "InUse",
     "Limit",
+    "Model",
+    "ModelBuilder",
     "NoDevice",
     "NotFound",
     "OutOfMemory",
     "OutOfOrder",
     "OutcomeUnknown",
     "Request",
+    "Sequence",
     "Step",
     "Tensor",
     "Timeout",
+    "Token",
     "Unsupported",
     "connect",
     "hf",

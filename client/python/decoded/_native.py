@@ -128,7 +128,7 @@ class Part(Structure):
     _fields_ = [("name", c_char_p), ("layout", Layout)]
 
 
-def _load(name: str, fallible: dict[str, list[Any]], others: dict[str, list[Any]]) -> ctypes.CDLL:
+def load(name: str, fallible: dict[str, list[Any]], others: dict[str, list[Any]]) -> ctypes.CDLL:
     """A fallible function also takes a dcd_error. Each of the others begins with its result."""
     try:
         library = ctypes.CDLL(str(PREFIX / "lib" / name))
@@ -143,7 +143,7 @@ def _load(name: str, fallible: dict[str, list[Any]], others: dict[str, list[Any]
     return library
 
 
-client = _load(
+client = load(
     "libdecoded.so.0",
     fallible={
         "connect": [c_char_p, POINTER(Options), POINTER(pointer)],
@@ -213,7 +213,7 @@ client = _load(
     },
 )
 
-kernels = _load(
+kernels = load(
     "libdecoded_kernels.so.0",
     fallible={
         "kernels_open": [c_char_p, c_int, POINTER(pointer)],

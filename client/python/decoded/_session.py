@@ -20,6 +20,7 @@ from . import _cuda, _native, errors
 from ._imports import Imports, Loan
 from ._native import check
 from ._native import client as lib
+from ._wakeups import Wakeups
 from ._worker import SLICE_MS, Worker
 
 if TYPE_CHECKING:
@@ -70,6 +71,9 @@ class Session:
         self.enqueued: set[object] = set()  # steps that a graph may replay at any time
         self.stream_failure: errors.Error | None = None
 
+        self.closers: dict[int, Callable[[], None]] = {}  # of the open sequences
+        self.wakeups = Wakeups(handle)
+
     def ask(self, function: Callable[..., int], *arguments: object) -> None:
         """Calls a blocking function of the C client."""
         self.worker.call(lambda: check(function, self.handle, *arguments))
@@ -116,6 +120,7 @@ class Session:
 
     def __del__(self) -> None:
         handle, doorbells, imports = self.handle, self.doorbells, self.imports
+        closers = self.closers
         loans = [*self.stranded, *self.enqueued]
         gpu = self.gpu if self.mapped or self.stream_doorbells else None
 
@@ -127,6 +132,8 @@ class Session:
                 for doorbell in doorbells:
                     lib.dcd_doorbell_close(doorbell.handle)
                 lib.dcd_close(handle)
+                while closers:
+                    closers.popitem()[1]()
                 imports.forget()
                 loans.clear()
 

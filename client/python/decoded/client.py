@@ -22,6 +22,8 @@ from ._session import Link, Session
 from ._signatures import Array, Ops
 from ._view import View
 from ._worker import Worker
+from .builder import ModelBuilder, make_spec
+from .model import Model, find_models
 from .request import complete
 from .step import Step
 from .tensor import Tensor
@@ -105,6 +107,7 @@ class Client(Ops):
         session, self._link.current = self._link.current, None
         if session is None:
             return
+        session.wakeups.wake_all()
         worker, remains = session.worker, weakref.ref(session)
         worker.call(lambda: None)  # earlier jobs hold the session
         del session
@@ -142,6 +145,40 @@ class Client(Ops):
             return dict(json.loads(worker.call(job)))
         finally:
             worker.stop()
+
+    # ---- Models ----
+
+    def model(self, name: str) -> Model:
+        """A model that any client has added."""
+        return find_models(self._link, name)[0]
+
+    def models(self) -> list[Model]:
+        return find_models(self._link, None)
+
+    def build_model(
+        self,
+        name: str,
+        *,
+        vocabulary: int,
+        context: int,
+        page_tokens: int = 64,
+        end_tokens: Sequence[int] = (),
+        sampling: Mapping[str, float] | None = None,
+        pool_tokens: int = 0,
+        pool_sequences: int = 0,
+    ) -> ModelBuilder:
+        """Starts a model of your own. By default the free memory decides the size of its pool."""
+        spec = make_spec(
+            name,
+            end_tokens,
+            sampling or {},
+            vocabulary=vocabulary,
+            context=context,
+            page_tokens=page_tokens,
+            pool_tokens=pool_tokens,
+            pool_sequences=pool_sequences,
+        )
+        return ModelBuilder(self._link, spec)
 
     # ---- Calls and steps ----
 
