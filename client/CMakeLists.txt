@@ -24,7 +24,7 @@ target_link_libraries(decodectl PRIVATE decoded_client nvidia_survey private_dae
 
 target_sources(decodectl PRIVATE
   ctl/bench/command.c ctl/bench/crew.c ctl/bench/direct.c ctl/bench/helpers.c ctl/bench/process.c
-  ctl/bench/report.c ctl/bench/rows.c ctl/bench/served.c)
+  ctl/bench/chain.c ctl/bench/report.c ctl/bench/rows.c ctl/bench/served.c)
 target_link_libraries(decodectl PRIVATE kernels nng::nng) # for bench's baselines
 
 add_executable(example_gemv examples/gemv.c)

@@ -26,6 +26,7 @@ typedef struct device_info {
     int32_t processors;   /* SMs, compute units or threads */
     int32_t shared_bytes; /* the most shared memory a block can have */
     uint64_t memory_bytes, cache_bytes;
+    uint64_t memory_rate;           /* bytes a second that its memory is rated for; 0 if unknown */
     uint64_t slab_unit;             /* a slab's size is a multiple of this */
     bool ipc_imports, device_slabs; /* what the runtime can do */
 } device_info;
@@ -128,6 +129,9 @@ typedef struct backend {
     /* Stores `value` at the `device` address of host memory, once the host can see all that
      * earlier work on the stream wrote. */
     dcd_code (*signal)(backend_stream *stream, uint32_t *flag, uint32_t value, dcd_error *error);
+    /* Stores the device's clock, in nanoseconds, once earlier work on the stream has ended. The
+     * kernel after it may start as early as it would without it. */
+    dcd_code (*stamp)(backend_stream *stream, uint64_t *time, dcd_error *error);
 
     /* Between these two, the stream records copies and launches and runs none. `capture_end`
      * always ends the capture. Other threads are not affected. */

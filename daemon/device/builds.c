@@ -25,6 +25,12 @@ typedef struct built_step {
     slab_mapping faults;  /* of a step that overlaps, which cannot use one flight's */
 } built_step;
 
+launch_site build_site(const scheduler *s, const step *st, lane *l) {
+    return (launch_site){s->api, l->stream, &l->workspace,
+                         st->overlaps ? (uint64_t *)st->built->faults.device
+                                      : l->flights[0].device->faults};
+}
+
 uint64_t *build_faults(const step *st, const lane *l) {
     return st->overlaps ? (uint64_t *)st->built->faults.host : l->flights[0].host->faults;
 }
@@ -44,14 +50,14 @@ dcd_code build_find(scheduler *s, job *j) {
             DL_DELETE(l->spare_graphs, g);
             DL_APPEND(l->spare_graphs, g);
         }
-        j->compiled = &g->compiled;
+        if (!j->profile) j->compiled = &g->compiled;
     } else if (j->calls) {
         if (!j->planned) TRY(call_list_plan(j->calls, &s->plans, &j->failed_call, &j->error));
         j->planned = true;
         if (!workspace_holds(&l->workspace, j->calls->needs)) return DCD_OK;
         l->calls_need = workspace_cover(l->calls_need, j->calls->needs);
     }
-    j->ready = l->stream != NULL;
+    j->ready = l->stream && !j->profile;
     return DCD_OK;
 }
 
@@ -132,10 +138,8 @@ static dcd_code add_graph(scheduler *s, job *j, dcd_sizes sizes, bool spare) {
         drop_graph(s, l, l->spare_graphs);
     sized_graph *g = calloc(1, sizeof *g);
     if (!g) return fail(&j->error, DCD_OUT_OF_MEMORY, "no host memory for a step");
-    report *own = l->flights[0].device;
-    const launch_site site = {s->api, l->stream, &l->workspace,
-                              st->overlaps ? (uint64_t *)st->built->faults.device : own->faults};
-    uint32_t *flag = st->overlaps ? NULL : (uint32_t *)&own->done;
+    const launch_site site = build_site(s, st, l);
+    uint32_t *flag = st->overlaps ? NULL : (uint32_t *)&l->flights[0].device->done;
     const dcd_code code = program_compile(st->program, sizes, &s->plans, &site, flag, GRAPH_DONE,
                                           &g->compiled, &j->failed_call, &j->error);
     if (code != DCD_OK) {

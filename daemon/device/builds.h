@@ -8,7 +8,8 @@
 
 /* For JOB_RUN, on the device thread. Sets `j->ready` unless the job needs `build_for` first. */
 dcd_code build_find(scheduler *s, job *j);
-/* A step's fault words. */
+/* Where a step runs, and the host's view of its fault words. */
+launch_site build_site(const scheduler *s, const step *st, lane *l);
 uint64_t *build_faults(const step *st, const lane *l);
 
 /* These are slow, and for a lane with nothing in flight. */

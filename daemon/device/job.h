@@ -2,7 +2,7 @@
 #ifndef DECODED_DAEMON_DEVICE_JOB_H
 #define DECODED_DAEMON_DEVICE_JOB_H
 
-#include "kernels/program/compile.h"
+#include "kernels/program/profile.h"
 #include "proto/wire/doorbell.h"
 
 #include <uthash.h>
@@ -55,6 +55,9 @@ typedef struct job {
     dcd_sizes sizes;           /* at which `step` runs; see program_check_sizes */
     struct doorbell *doorbell; /* with JOB_RUN, the one that rang */
     copy_list before, after;
+    /* Unless NULL, gets an entry for each call of `step`. The run then waits until the lane is
+     * idle, is compiled for the purpose, and takes no turns with other lanes. */
+    call_profile *profile;
     int weight;                       /* unless it is 0, the lane's from this job's arrival on */
     uint64_t arrived_ns, deadline_ns; /* no deadline if 0 */
     _Atomic uint64_t *launches;       /* unless NULL, gets `number` just before the launch */

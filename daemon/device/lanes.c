@@ -46,7 +46,7 @@ static void start_errand(scheduler *s, lane *l, uint64_t now) {
     l->errand = l->queue;
     DL_DELETE(l->queue, l->errand);
     s->errand_count++;
-    stalls_note_errand(l, now);
+    stalls_note_errand(s, l, now);
     errands_post(&s->errands, l->errand);
 }
 
@@ -57,7 +57,9 @@ void lane_run_errand(scheduler *s, job *j) {
         merge_forget_lane(s, j->lane);
         build_close_lane(s, j->lane);
     } else {
-        exit_if_device_lost(build_for(s, j), &j->error);
+        dcd_code code = build_for(s, j);
+        if (code == DCD_OK && j->profile) code = launch_profiled(s, j);
+        exit_if_device_lost(code, &j->error);
     }
 }
 
@@ -72,8 +74,9 @@ static void end_errand(scheduler *s, lane *l) {
         job_finish(s, j);
         return;
     }
-    if (j->kind == JOB_RUN && l->closing) expire(j);
-    if (j->kind == JOB_RUN && j->error.code == DCD_OK)
+    const bool to_run = j->kind == JOB_RUN && !j->profile;
+    if (to_run && l->closing) expire(j);
+    if (to_run && j->error.code == DCD_OK)
         DL_PREPEND(l->queue, j);
     else
         job_finish(s, j);

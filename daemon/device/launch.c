@@ -81,6 +81,22 @@ static void describe_fault(job *j, int call, uint64_t word) {
         op_fault_error(&checked, word, &j->error);
 }
 
+dcd_code launch_profiled(scheduler *s, job *j) {
+    lane *l = j->lane;
+    const program *p = j->step->program;
+    const launch_site site = build_site(s, j->step, l);
+    dcd_code code = launch_copies(s, l, j->before, &j->error);
+    if (code == DCD_OK)
+        code =
+            program_profile(p, j->sizes, &s->plans, &site, j->profile, &j->failed_call, &j->error);
+    if (code == DCD_OK) code = launch_copies(s, l, j->after, &j->error);
+    TRY(s->api->stream_wait(l->stream, &j->error));
+    uint64_t word = 0;
+    const int call = faults_take(build_faults(j->step, l), p->count, &word);
+    if (call >= 0) describe_fault(j, call, word);
+    return code;
+}
+
 void read_faults(lane *l, flight *f, job *j) {
     const call_totals *totals = totals_of(j);
     if (!totals) return;

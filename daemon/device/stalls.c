@@ -26,10 +26,11 @@ void stalls_note_oldest(const scheduler *s, lane *l, uint64_t now) {
         (rivals){.launched_mark = s->work_launched - (s->work_in_flight - oldest_flight(l)->work)};
 }
 
-void stalls_note_errand(lane *l, uint64_t now) {
+void stalls_note_errand(const scheduler *s, lane *l, uint64_t now) {
     const step *st = l->errand->step;
     l->since_ns = now;
-    l->errand_calls = st ? (double)st->program->count * (st->size_count + 1) : 0;
+    l->errand_ns = st ? SLOWEST_COMPILE_NS * st->program->count * (st->size_count + 1) : 0;
+    if (st && l->errand->profile) l->errand_ns += st->program->work / s->slowest_rate;
 }
 
 /* A launch may have to wait for all that is in flight beside it. And each of its calls may have to
@@ -51,12 +52,12 @@ uint64_t stalls_due_ns(scheduler *s, uint64_t now) {
     if (s->errand_count == 0) return (uint64_t)fmin(due, 0x1p63);
 
     /* An errand waits for other errands' threads, and its memset for other lanes' kernels. */
-    double calls = 0, since = INFINITY;
+    double own = 0, since = INFINITY;
     DL_FOREACH (s->active, l) {
         if (!l->errand) continue;
-        calls += l->errand_calls;
+        own += l->errand_ns;
         since = fmin(since, (double)l->since_ns);
     }
     const double wait = s->running ? s->work_in_flight / s->slowest_rate : 0;
-    return (uint64_t)fmin(fmin(due, since + calls * SLOWEST_COMPILE_NS + wait), 0x1p63);
+    return (uint64_t)fmin(fmin(due, since + own + wait), 0x1p63);
 }

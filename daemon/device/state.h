@@ -55,7 +55,7 @@ struct lane {
     /* The job that an errand's thread has. Nothing is in flight then, and what follows is that
      * thread's until it gives the job back. */
     job *errand;
-    double errand_calls; /* how many it may have to compile; this one stays the device thread's */
+    double errand_ns;       /* how long it may take; this one stays the device thread's */
     backend_stream *stream; /* made when first needed */
     stream_workspace workspace;
     workspace_size calls_need; /* the most that calls outside steps have needed */

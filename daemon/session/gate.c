@@ -9,6 +9,7 @@ void describe_daemon(const heap *h, wire_writer *reply) {
     wire_put_text(reply, "uuid", h->device->uuid);
     wire_put_text(reply, "arch", h->device->arch);
     wire_put_uint(reply, "memory_bytes", h->device->memory_bytes);
+    wire_put_uint(reply, "memory_rate", h->device->memory_rate);
     wire_open_list(reply, "lacks");
     if (!h->device->device_slabs) wire_put_text(reply, NULL, "device_buffers");
     if (!h->device->ipc_imports) wire_put_text(reply, NULL, "ipc_imports");

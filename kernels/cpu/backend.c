@@ -12,6 +12,7 @@
 #include <sys/mman.h>
 #include <sys/param.h>
 #include <sys/utsname.h>
+#include <time.h>
 #include <unistd.h>
 
 static dcd_code cpu_open(int ordinal, device_info *device, dcd_error *error) {
@@ -121,6 +122,16 @@ static dcd_code cpu_signal(backend_stream *stream, uint32_t *flag, uint32_t valu
     return cpu_enqueue(stream, run_signal, &store, sizeof store, error);
 }
 
+static void run_stamp(const void *payload) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    **(uint64_t *const *)payload = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+static dcd_code cpu_stamp(backend_stream *stream, uint64_t *time, dcd_error *error) {
+    return cpu_enqueue(stream, run_stamp, (const void *)&time, sizeof time, error);
+}
+
 const backend cpu_backend = {
     .abi = BACKEND_ABI,
     .name = "cpu",
@@ -140,6 +151,7 @@ const backend cpu_backend = {
     .copy_spans = cpu_copy_spans,
     .zero = cpu_zero,
     .signal = cpu_signal,
+    .stamp = cpu_stamp,
     .capture_begin = cpu_capture_begin,
     .capture_end = cpu_capture_end,
     .graph_launch = cpu_graph_launch,

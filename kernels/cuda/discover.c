@@ -44,16 +44,23 @@ static dcd_code load_driver(dcd_error *error) {
     return DCD_OK;
 }
 
-static bool has(CUdevice_attribute attribute, int ordinal) {
+/* 0 if the driver does not know it. */
+static int attribute(CUdevice_attribute which, int ordinal) {
     int value = 0;
-    return cuda_driver.device_attribute(&value, attribute, ordinal) == CUDA_SUCCESS && value;
+    return cuda_driver.device_attribute(&value, which, ordinal) == CUDA_SUCCESS ? value : 0;
+}
+
+/* Two transfers in each cycle of a clock that is given in kHz. */
+static uint64_t memory_rate(int ordinal) {
+    return UINT64_C(2000) * (uint64_t)attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, ordinal) *
+           (uint64_t)attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, ordinal) / 8;
 }
 
 static void describe(int ordinal, const struct cudaDeviceProp *properties, device_info *device) {
     const CUmemAllocationProp slab = cuda_slab_properties(ordinal);
     size_t unit = 0;
     const bool slabs =
-        has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, ordinal) &&
+        attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, ordinal) &&
         cuda_driver.granularity(&unit, &slab, CU_MEM_ALLOC_GRANULARITY_MINIMUM) == CUDA_SUCCESS;
     *device = (device_info){
         .arch = "sm_90",
@@ -62,6 +69,7 @@ static void describe(int ordinal, const struct cudaDeviceProp *properties, devic
         .shared_bytes = (int32_t)properties->sharedMemPerBlockOptin,
         .memory_bytes = properties->totalGlobalMem,
         .cache_bytes = (uint64_t)properties->l2CacheSize,
+        .memory_rate = memory_rate(ordinal),
         .slab_unit = slabs ? unit : 2 << 20,
         .ipc_imports = properties->unifiedAddressing,
         .device_slabs = slabs,

@@ -68,6 +68,12 @@ template <class T> DEVICE const T &hold_parameters(const T &parameters) { return
 
 // ---- Giving up ----
 
+DEVICE uint64_t clock_ns() {
+    uint64_t ns;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns) : : "memory");
+    return ns;
+}
+
 // Ticks every 4.3 s.
 DEVICE uint32_t slow_clock() {
     uint32_t ticks;

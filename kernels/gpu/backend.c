@@ -52,6 +52,7 @@ static backend table = {
     .copy_spans = gpu_copy_spans,
     .zero = gpu_zero,
     .signal = gpu_signal,
+    .stamp = gpu_stamp,
     .capture_begin = gpu_capture_begin,
     .capture_end = gpu_capture_end,
     .graph_launch = gpu_graph_launch,

@@ -41,6 +41,7 @@ dcd_code gpu_copy_spans(backend_stream *stream, const copy_span *spans, int coun
                         dcd_error *error);
 dcd_code gpu_zero(backend_stream *stream, void *dst, uint64_t bytes, dcd_error *error);
 dcd_code gpu_signal(backend_stream *stream, uint32_t *flag, uint32_t value, dcd_error *error);
+dcd_code gpu_stamp(backend_stream *stream, uint64_t *time, dcd_error *error);
 dcd_code gpu_capture_begin(backend_stream *stream, dcd_error *error);
 dcd_code gpu_capture_end(backend_stream *stream, backend_graph **graph, dcd_error *error);
 dcd_code gpu_graph_launch(backend_stream *stream, backend_graph *graph, dcd_error *error);

@@ -3,7 +3,7 @@
 //
 //   DEVICE, WARP_SIZE                        a warp has 32 or 64 lanes
 //   lane_xor, lane_read, lane_below          exchanges within a warp
-//   any_lane, fast_exp2
+//   any_lane, fast_exp2, clock_ns
 //   load_once, read_once                     loads that are never repeated
 //   pin                                      has a pointer worked out by here; may do nothing
 //   hold_parameters                          where a kernel with many parameters reads them

@@ -75,6 +75,7 @@ dcd_code gpu_launch_copy_spans(backend_stream *stream, const copy_span *spans, i
                                dcd_error *error);
 dcd_code gpu_launch_signal(backend_stream *stream, uint32_t *flag, uint32_t value,
                            dcd_error *error);
+dcd_code gpu_launch_stamp(backend_stream *stream, uint64_t *time, dcd_error *error);
 
 /* DCD_OK for success; otherwise the status's code, with "WHAT: the runtime's text". */
 dcd_code gpu_check(gpu_status status, const char *what, dcd_error *error);

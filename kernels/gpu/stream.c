@@ -69,6 +69,11 @@ dcd_code gpu_signal(backend_stream *stream, uint32_t *flag, uint32_t value, dcd_
     return gpu_launch_signal(stream, flag, value, error);
 }
 
+dcd_code gpu_stamp(backend_stream *stream, uint64_t *time, dcd_error *error) {
+    TRY(gpu_enter(error));
+    return gpu_launch_stamp(stream, time, error);
+}
+
 dcd_code gpu_capture_begin(backend_stream *stream, dcd_error *error) {
     TRY(gpu_enter(error));
     return gpu_check(vendor_runtime.capture_begin(stream), "starting a capture", error);

@@ -1,4 +1,4 @@
-// The kernels behind a back end's copy_spans and signal.
+// The kernels behind a back end's copy_spans, signal and stamp.
 #include "kernels/gpu/platform.cuh"
 #include "kernels/gpu/runtime.h"
 
@@ -40,16 +40,24 @@ static __global__ void copy_spans(const __grid_constant__ Spans spans) {
     copy_units<uint8_t>(span, done);
 }
 
+// It ends a job, and does not let the next job's kernels start early.
 static __global__ void signal(volatile uint32_t *flag, uint32_t value) {
     wait_for_previous_grid();
     __threadfence_system();
     *flag = value;
 }
 
+static __global__ void stamp(uint64_t *time) {
+    start_next_grid();
+    wait_for_previous_grid();
+    *time = clock_ns();
+}
+
 } // namespace stream_kernels
 
 dcd_code gpu_prepare_stream_kernels(const device_info *device, dcd_error *error) {
     TRY(prepare_kernel(stream_kernels::copy_spans, device, error));
+    TRY(prepare_kernel(stream_kernels::stamp, device, error));
     return prepare_kernel(stream_kernels::signal, device, error);
 }
 
@@ -73,4 +81,9 @@ dcd_code gpu_launch_signal(backend_stream *stream, uint32_t *flag, uint32_t valu
     LaunchShape shape = {1, 1};
     shape.dependent = true;
     return launch_kernel(stream_kernels::signal, shape, stream, error, flag, value);
+}
+dcd_code gpu_launch_stamp(backend_stream *stream, uint64_t *time, dcd_error *error) {
+    LaunchShape shape = {1, 1};
+    shape.dependent = true;
+    return launch_kernel(stream_kernels::stamp, shape, stream, error, time);
 }

@@ -29,6 +29,7 @@ DEVICE int this_wave() { return threadIdx.x / WARP_SIZE; }
 // Launches never overlap.
 DEVICE void start_next_grid() {}
 DEVICE void wait_for_previous_grid() {}
+DEVICE uint64_t clock_ns() { return __builtin_amdgcn_s_memrealtime() * 10; } // of 100 MHz
 template <class T> DEVICE void pin(T *&) {}
 
 // ---- Exchanges within a converged wave ----

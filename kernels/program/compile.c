@@ -2,9 +2,8 @@
 
 #include <string.h>
 
-/* The caller frees the list, whatever the outcome. */
-static dcd_code list_calls(const program *p, dcd_sizes sizes, char *temporaries, planner *plans,
-                           call_list *list, int *failed_call, dcd_error *error) {
+dcd_code program_list(const program *p, dcd_sizes sizes, char *temporaries, planner *plans,
+                      call_list *list, int *failed_call, dcd_error *error) {
     TRY(program_check_sizes(p, sizes, error));
     for (int i = 0; i < p->count; i++) {
         op_checked checked;
@@ -20,7 +19,7 @@ static dcd_code list_calls(const program *p, dcd_sizes sizes, char *temporaries,
 dcd_code program_measure(const program *p, dcd_sizes sizes, planner *plans, workspace_size *needs,
                          int *failed_call, dcd_error *error) {
     call_list list = {0};
-    const dcd_code code = list_calls(p, sizes, NULL, plans, &list, failed_call, error);
+    const dcd_code code = program_list(p, sizes, NULL, plans, &list, failed_call, error);
     if (code == DCD_OK) *needs = workspace_cover(*needs, list.needs);
     call_list_free(&list);
     return code;
@@ -44,7 +43,7 @@ dcd_code program_compile(const program *p, dcd_sizes sizes, planner *plans, cons
                          dcd_error *error) {
     call_list list = {0};
     char *temporaries = workspace_temporaries(site->workspace);
-    dcd_code code = list_calls(p, sizes, temporaries, plans, &list, failed_call, error);
+    dcd_code code = program_list(p, sizes, temporaries, plans, &list, failed_call, error);
     if (code == DCD_OK) code = record(&list, site, flag, value, &result->graph, failed_call, error);
     result->totals = list.totals;
     if (list.count > 0) memcpy(&result->first, &list.calls->checked, sizeof result->first);

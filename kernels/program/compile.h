@@ -12,6 +12,10 @@ typedef struct compiled {
     op_checked first; /* its first call, if it has any */
 } compiled;
 
+/* Its calls, checked and planned. The caller frees the list, whatever the outcome. */
+dcd_code program_list(const program *p, dcd_sizes sizes, char *temporaries, planner *plans,
+                      call_list *list, int *failed_call, dcd_error *error);
+
 /* Widens `*needs` to what the program needs at these sizes. */
 dcd_code program_measure(const program *p, dcd_sizes sizes, planner *plans, workspace_size *needs,
                          int *failed_call, dcd_error *error);

@@ -41,8 +41,7 @@ dcd_code program_require_sizes(const program *p, dcd_sizes sizes, dcd_error *err
     return program_check_sizes(p, sizes, error);
 }
 
-dcd_code program_bind(const program *p, int index, dcd_sizes sizes, char *temporaries,
-                      op_checked *checked, dcd_error *error) {
+op_call program_call_at(const program *p, int index, dcd_sizes sizes, char *temporaries) {
     const program_call *given = &p->calls[index];
     const uintptr_t start = temporaries ? (uintptr_t)temporaries : NOWHERE;
     op_call call = given->call;
@@ -51,6 +50,12 @@ dcd_code program_bind(const program *p, int index, dcd_sizes sizes, char *tempor
         tensor->layout = layout_at(&tensor->layout, sizes);
         if (given->temporary[i]) tensor->data = as_pointer(start + (uintptr_t)tensor->data);
     }
+    return call;
+}
+
+dcd_code program_bind(const program *p, int index, dcd_sizes sizes, char *temporaries,
+                      op_checked *checked, dcd_error *error) {
+    const op_call call = program_call_at(p, index, sizes, temporaries);
     return op_check(&call, checked, error);
 }
 

@@ -44,6 +44,8 @@ dcd_code program_require_sizes(const program *p, dcd_sizes sizes, dcd_error *err
 
 /* One call at those sizes, with the temporaries starting at `temporaries`. NULL stands for an
  * address at which nothing else lies, for a call that will not be launched. */
+op_call program_call_at(const program *p, int index, dcd_sizes sizes, char *temporaries);
+/* That call, checked. */
 dcd_code program_bind(const program *p, int index, dcd_sizes sizes, char *temporaries,
                       op_checked *checked, dcd_error *error);
 

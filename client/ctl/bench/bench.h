@@ -64,6 +64,10 @@ typedef struct path {
 extern const path call_path, step_path, doorbell_path, stream_path; /* served.c */
 extern const path direct_path, echo_path;                           /* direct.c */
 
+extern const path chain_path; /* chain.c */
+
+int patience_ms(const worker *w);
+account account_of(const dcd_doorbell *doorbell);
 /* Opens the daemon's device in this process. */
 dcd_code open_same_device(const target *daemon, const backend **api, device_info *device,
                           dcd_error *error);

@@ -35,6 +35,8 @@ static const row rows[] = {
      .load = {ONE_CLIENT(doorbell_path), GDN, .host_activations = true}},
     {"flooded", "doorbell, while another client keeps its queue full of 100 us calls",
      .load = {ONE_CLIENT(doorbell_path), GDN}, .flooded = true},
+    {"layers", "12 linear-attention layers of Qwen3-Next for one token, as one step",
+     .load = {ONE_CLIENT(chain_path), GDN}},
     {"kernel_rate", "nvfp4_gemv of 7168x16384, back to back with no daemon",
      .load = {.path = &direct_path, .clients = 1, .depth = 1, .calls = 64, GEMV}},
     {"unmerged8", "that nvfp4_gemv on published weights from 8 clients, none merged",

@@ -22,7 +22,7 @@ typedef struct session {
     uint32_t enqueued, finished;
 } session;
 
-static int patience_ms(const worker *w) {
+int patience_ms(const worker *w) {
     return w->target->options.timeout_ms ? w->target->options.timeout_ms : PATIENCE_MS;
 }
 
@@ -117,7 +117,7 @@ static dcd_code finish_request(worker *w, int slot, account *spent, dcd_error *e
     return code;
 }
 
-static account account_of(const dcd_doorbell *doorbell) {
+account account_of(const dcd_doorbell *doorbell) {
     return (account){dcd_doorbell_detail(doorbell, DCD_QUEUE_NS),
                      dcd_doorbell_detail(doorbell, DCD_GPU_NS)};
 }
