@@ -1,6 +1,6 @@
 #include "kernels/program/program.h"
 
-#include "kernels/program/ranges.h"
+#include "kernels/program/footprint.h"
 #include "kernels/program/temporaries.h"
 #include "proto/layout.h"
 
@@ -61,7 +61,7 @@ dcd_code program_bind(const program *p, int index, dcd_sizes sizes, char *tempor
 
 /* What the calls so far have done. */
 typedef struct history {
-    range_set written, written_in_part; /* the latter by open tensors */
+    footprint written, written_in_part; /* the latter by open tensors */
     dcd_sizes followed;                 /* 1 for a count that some extent follows */
     temporary_table temporaries;
 } history;
@@ -101,11 +101,6 @@ static dcd_code close_tensor(op_tensor *tensor, uint16_t temporary, dcd_sizes mo
     return DCD_OK;
 }
 
-static range range_of(const op_tensor *tensor) {
-    const uintptr_t start = (uintptr_t)tensor->data;
-    return (range){start, start + (uintptr_t)dcd_layout_span(&tensor->layout)};
-}
-
 /* `call` is the program's call `index` at its largest, and has passed op_check. */
 static dcd_code note_reads(program *p, int index, const op_call *call, history *past,
                            dcd_error *error) {
@@ -116,14 +111,14 @@ static dcd_code note_reads(program *p, int index, const op_call *call, history *
         open |= layout_is_open(&given->call.tensors[i].layout);
     for (int i = 0; i < info->tensor_count; i++) {
         if (!call->tensors[i].layout.dtype || info->tensors[i].role == DCD_OUTPUT) continue;
-        const range read = range_of(&call->tensors[i]);
-        const bool written = ranges_meet(&past->written, read);
+        const op_tensor *read = &call->tensors[i];
+        const bool written = footprint_meets(&past->written, read);
         if (!written && !given->temporary[i]) p->constants[index] |= 1U << i;
         if (!written && given->temporary[i] && !(p->written[index] & 1U << i) &&
-            read.end > read.start)
+            layout_count(&read->layout) > 0)
             return fail(error, DCD_BAD_ARGUMENT, "%s: no earlier call writes this temporary",
                         info->tensors[i].name);
-        if (!open && ranges_meet(&past->written_in_part, read))
+        if (!open && footprint_meets(&past->written_in_part, read))
             return fail(error, DCD_BAD_ARGUMENT,
                         "%s: an earlier call writes only as many of its rows as a run has, so it "
                         "needs an open extent here too",
@@ -137,14 +132,16 @@ static dcd_code note_uses(const program *p, int index, const op_call *call, hist
     const program_call *given = &p->calls[index];
     for (int i = 0; i < op_table[call->op].tensor_count; i++) {
         if (!call->tensors[i].layout.dtype) continue;
-        const range used = range_of(&call->tensors[i]);
+        const op_tensor *used = &call->tensors[i];
         const op_tensor *tensor = &given->call.tensors[i];
         if (given->temporary[i])
             TRY(temporaries_note(&past->temporaries, given->temporary[i], index,
-                                 (uintptr_t)tensor->data + (used.end - used.start), error));
+                                 (uintptr_t)tensor->data + (uint64_t)dcd_layout_span(&used->layout),
+                                 error));
         if (!(p->written[index] & 1U << i)) continue;
-        TRY(ranges_add(&past->written, used, error));
-        if (layout_is_open(&tensor->layout)) TRY(ranges_add(&past->written_in_part, used, error));
+        TRY(footprint_add(&past->written, used, error));
+        if (layout_is_open(&tensor->layout))
+            TRY(footprint_add(&past->written_in_part, used, error));
     }
     return DCD_OK;
 }
@@ -197,8 +194,8 @@ static dcd_code fill(program *p, int *failed_call, dcd_error *error) {
         return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a program");
     history past = {0};
     const dcd_code code = study(p, &past, failed_call, error);
-    ranges_free(&past.written);
-    ranges_free(&past.written_in_part);
+    footprint_free(&past.written);
+    footprint_free(&past.written_in_part);
     temporaries_free(&past.temporaries);
     return code;
 }

@@ -101,6 +101,27 @@ static void constants_are_what_no_earlier_call_writes(void **state) {
     program_free(p);
 }
 
+/* As the states of a model's layers are, so that one copy moves all of a sequence's. */
+static void interleaved_tensors_do_not_count_as_written(void **state) {
+    (void)state;
+    static float slots[MOST][3][WIDTH];
+    const int parts[] = {0, 2, 1, 2};
+    program_call *calls = calloc(COUNT_OF(parts), sizeof *calls);
+    for (size_t i = 0; i < COUNT_OF(parts); i++) {
+        op_tensor *tensors = calls[i].call.tensors;
+        op_call_init(&calls[i].call, OP_COPY);
+        tensors[COPY_SRC] = (op_tensor){source, DCD_LAYOUT(DCD_F32, MOST, WIDTH)};
+        tensors[COPY_DST] = (op_tensor){slots[0][parts[i]], tensors[COPY_SRC].layout};
+        tensors[COPY_DST].layout.strides[0] *= 3;
+    }
+    program *p;
+    assert_int_equal(program_create(calls, COUNT_OF(parts), (dcd_sizes){0}, &p, &failed_call, NULL),
+                     DCD_OK);
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        assert_int_equal(p->constants[i] >> COPY_DST & 1, i < 3);
+    program_free(p);
+}
+
 /* Joins the first two calls of three, by copying around the temporary between them. */
 static dcd_code join_copies(const planned_call *calls, int count, int *joined, dcd_error *failure) {
     if (count != 3) return DCD_OK;
@@ -158,6 +179,7 @@ int main(void) {
         cmocka_unit_test(temporaries_share_memory_unless_their_lives_meet),
         cmocka_unit_test(a_temporary_must_be_written_first),
         cmocka_unit_test(constants_are_what_no_earlier_call_writes),
+        cmocka_unit_test(interleaved_tensors_do_not_count_as_written),
         cmocka_unit_test(a_back_end_may_join_calls),
         cmocka_unit_test(no_call_scribbles_on_the_zeros_of_another),
         cmocka_unit_test(the_first_fault_is_taken_and_all_are_cleared),

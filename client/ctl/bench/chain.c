@@ -7,7 +7,13 @@
 #include <string.h>
 
 enum { LAYERS = 12, CALLS = 4 * LAYERS, HIDDEN = 2048, KEY_HEADS = 16, CPU_DIVISOR = 16 };
-enum { BF16_ONE = 0x3f80, BF16_64TH = 0x3c80, BF16_SIGN = 0x8000, BF16_INFINITY = 0x7f80 };
+enum {
+    BF16_ONE = 0x3f80,
+    BF16_16TH = 0x3d80,
+    BF16_64TH = 0x3c80,
+    BF16_SIGN = 0x8000,
+    BF16_INFINITY = 0x7f80
+};
 
 typedef struct chain {
     dcd_client *client;
@@ -78,8 +84,9 @@ static void add_call(chain *c, const char *op, const named *tensors) {
 static void add_layers(chain *c) {
     const int64_t heads = 2 * c->key_heads, values = heads * GDN_HEAD, channels = 2 * values;
     const int64_t gates_end = channels + values, width = gates_end + 2 * heads;
-    const dcd_tensor in = drawn(c, DCD_LAYOUT(DCD_BF16, width, c->hidden), BF16_64TH);
-    const dcd_tensor back = drawn(c, DCD_LAYOUT(DCD_BF16, c->hidden, values), BF16_64TH);
+    const unsigned weight = c->hidden == HIDDEN ? BF16_64TH : BF16_16TH; /* keeps x near 1 */
+    const dcd_tensor in = drawn(c, DCD_LAYOUT(DCD_BF16, width, c->hidden), weight);
+    const dcd_tensor back = drawn(c, DCD_LAYOUT(DCD_BF16, c->hidden, values), weight);
     const dcd_tensor taps = drawn(c, DCD_LAYOUT(DCD_BF16, channels, CONV_WIDTH), BF16_ONE);
     const dcd_tensor norm = drawn(c, DCD_LAYOUT(DCD_BF16, GDN_HEAD), BF16_ONE);
     const dcd_tensor decay = zeros(c, DCD_LAYOUT(DCD_F32, heads));
