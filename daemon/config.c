@@ -50,6 +50,8 @@ static const setting settings_table[] = {
      "serve /metrics, /healthz and /readyz there, to anyone who can connect"},
     {"load", CHECKPOINTS, AT(load), "[PREFIX=]PATH", NULL, 0, 0,
      "publish a checkpoint before reporting ready; may be repeated"},
+    {"model", CHECKPOINTS, AT(model), "[NAME=]FOLDER", NULL, 0, 0,
+     "add this model at the start; may be repeated"},
     {"socket-mode", MODE, AT(socket_mode), "OCTAL", "600", 0, 0777,
      "permissions of the ipc:// sockets, which decide who connects"},
     {"tls-cert", TEXT, AT(tls_cert), "FILE", NULL, 0, 0, "PEM certificate chain for tls+tcp://"},
@@ -402,8 +404,10 @@ dcd_code config_parse(int argc, char **argv, config *settings, bool *finished, d
     for (int i = 0; i < SETTING_COUNT; i++)
         if (!given[i]) TRY(apply_fallback(&settings_table[i], settings, error));
     TRY(settle_urls(settings, error));
-    if (settings->load.count == 0 || config_local_url(settings)) return DCD_OK;
-    return fail(error, DCD_BAD_ARGUMENT, "--load needs an ipc:// URL among --listen");
+    if (settings->load.count + settings->model.count == 0 || config_local_url(settings))
+        return DCD_OK;
+    return fail(error, DCD_BAD_ARGUMENT, "--%s needs an ipc:// URL among --listen",
+                settings->load.count ? "load" : "model");
 }
 
 const char *config_local_url(const config *settings) {

@@ -31,7 +31,7 @@ typedef struct config {
     url_list listen;
     url_list stats; /* --stats, and a local one if that is not */
     const char *metrics;
-    checkpoint_list load;
+    checkpoint_list load, model; /* a model's `prefix` is its name */
     uint64_t socket_mode;
     const char *tls_cert, *tls_key, *token_file;
     bool insecure, no_imports, no_merge;

@@ -50,7 +50,10 @@ prepare_hip() {
     tidy_hip
 }
 
-test_hip() { run_tests build-hip hip; }
+test_hip() {
+    run_tests build-hip hip
+    with_package build-hip tests/models/test_emulated.py
+}
 
 try_hip() {
     build

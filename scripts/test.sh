@@ -3,7 +3,7 @@
 # have a test_PART. Tests spend much of their time waiting, so the later parts are prepared behind
 # them, on whatever CPU time they leave. Two parts' tests never run at once.
 
-TEST_PARTS=(release python packages asan tsan fuzz hip lint)
+TEST_PARTS=(release python models packages asan tsan fuzz hip lint)
 
 # run_tests FOLDER [LABEL]: ctest and pytest against one build.
 run_tests() {
@@ -25,6 +25,7 @@ build_sanitized() {
 
 prepare_release() { compile build; }
 prepare_python() { compile build; }
+prepare_models() { compile build; }
 prepare_packages() { compile build; }
 prepare_asan() { build_sanitized build-asan address,undefined; }
 prepare_tsan() { build_sanitized build-tsan thread; }
@@ -35,10 +36,13 @@ test_packages() { DECODED_BUILD=$PWD/build .venv/bin/pytest tests/packages; }
 test_asan() { run_tests build-asan; }
 test_tsan() { run_tests build-tsan threads; }
 
-test_python() {
-    DECODED_BUILD=$PWD/build PYTHONPATH=$PWD/client/python OMP_NUM_THREADS=1 \
-        .venv/bin/pytest tests/python
+# with_package FOLDER ARGUMENT...: pytest, with the Python package on that build.
+with_package() {
+    DECODED_BUILD=$PWD/$1 PYTHONPATH=$PWD/client/python OMP_NUM_THREADS=1 .venv/bin/pytest "${@:2}"
 }
+
+test_python() { with_package build tests/python; }
+test_models() { with_package build tests/models; }
 
 # is_among WORD [WORD...]
 is_among() { [[ " ${*:2} " == *" $1 "* ]]; }
@@ -90,7 +94,9 @@ test_parts() {
     wait "$installer"
     start_preparing "${parts[@]}"
     if is_among release "$@"; then need_prometheus; fi
-    if is_among python "$@"; then need_torch; fi
+    for part in python models hip; do
+        if is_among "$part" "$@"; then need_torch; fi
+    done
 
     for part in "${parts[@]}"; do
         start=$SECONDS

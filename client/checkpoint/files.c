@@ -257,6 +257,16 @@ dcd_code checkpoint_open_config(const char *folder, checkpoint *opened, dcd_erro
     return read_configs(opened, error);
 }
 
+dcd_code checkpoint_open_tensors(checkpoint *opened, dcd_error *error) {
+    const char *name = NULL;
+    TRY(choose_file(opened, &name, error));
+    if (has_file(opened, "adapter_config.json"))
+        quantization_doubt_all(&opened->quantization,
+                               "adapter_config.json adds an adapter, which decoded does not "
+                               "apply: merge it into the weights");
+    return open_file(opened, name, error);
+}
+
 dcd_code checkpoint_open(const char *path, checkpoint *opened, dcd_error *error) {
     *opened = (checkpoint){0};
     struct stat status;
@@ -264,12 +274,7 @@ dcd_code checkpoint_open(const char *path, checkpoint *opened, dcd_error *error)
     const char *name = file_name(path);
     if (S_ISDIR(status.st_mode)) {
         TRY(checkpoint_open_config(path, opened, error));
-        TRY(choose_file(opened, &name, error));
-        if (has_file(opened, "adapter_config.json"))
-            quantization_doubt_all(&opened->quantization,
-                                   "adapter_config.json adds an adapter, which decoded does not "
-                                   "apply: merge it into the weights");
-        return open_file(opened, name, error);
+        return checkpoint_open_tensors(opened, error);
     }
     opened->folder =
         name == path ? "." : arena_text(&opened->memory, "%.*s", (int)(name - 1 - path), path);

@@ -22,6 +22,8 @@ typedef struct checkpoint {
 dcd_code checkpoint_open(const char *path, checkpoint *opened, dcd_error *error);
 /* The same for a folder's configuration, without its tensors. */
 dcd_code checkpoint_open_config(const char *folder, checkpoint *opened, dcd_error *error);
+/* Goes on from there to the tensors. */
+dcd_code checkpoint_open_tensors(checkpoint *opened, dcd_error *error);
 void checkpoint_close(checkpoint *opened);
 
 /* Reads a JSON object from the checkpoint's folder. Gives NULL if there is no such file. */

@@ -70,7 +70,7 @@ static dcd_code judge(load_plan *plan, member *members, size_t *count, dcd_error
 
 static void refuse_layer(load_plan *plan, const char *name, const char *cause) {
     plan->refusals[plan->refusal_count++] =
-        (refusal){arena_text(&plan->memory, "%s%s", plan->prefix, name), cause};
+        (dcd_refusal){arena_text(&plan->memory, "%s%s", plan->prefix, name), cause};
 }
 
 /* `factors` says where the layer's are. For a `stack`, each argument is its member's whole block.

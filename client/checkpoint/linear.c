@@ -20,12 +20,11 @@ static const char *const part_names[PART_COUNT] = {
     [ZERO_POINT] = "weight_zero_point",
 };
 
-/* For those who quantise activations or caches, and a router's bias, which is no part of its
- * product. */
+/* For those who quantise activations or caches. */
 #define IDLE_PARTS                                                                                 \
     "input_scale input_global_scale input_zero_point input_scale_ub activation_scale "             \
     "output_scale q_scale k_scale v_scale kv_scale prob_scale k_bias v_bias k_zero_point "         \
-    "v_zero_point q_zero_point e_score_correction_bias"
+    "v_zero_point q_zero_point"
 
 typedef struct parts {
     const stored_tensor *of[PART_COUNT]; /* NULL where absent, or once the layer has taken it */
@@ -295,7 +294,7 @@ static dcd_code take_weights(parts *found, linear *layer, dcd_error *error) {
 /* ---- Finding ---- */
 
 static void add_part(parts *found, const stored_tensor *tensor, const char *suffix) {
-    if (is_one_of(suffix, IDLE_PARTS)) return;
+    if (is_one_of(suffix, IDLE_PARTS " " ROUTER_BIAS)) return;
     int part = 0;
     while (part < PART_COUNT && strcmp(suffix, part_names[part]) != 0) part++;
     if (tensor->flaw) found->flawed = tensor;

@@ -14,6 +14,9 @@
 
 enum { NVFP4_GROUP = 16, FP8_BLOCK = 128 };
 
+/* Lies under a router's name, and is no part of its product. */
+#define ROUTER_BIAS "e_score_correction_bias"
+
 typedef enum weight_format { FORMAT_BF16, FORMAT_F16, FORMAT_NVFP4, FORMAT_FP8 } weight_format;
 
 /* Floats that multiply the weights: `down` by `across` of them for each matrix. */

@@ -48,11 +48,17 @@ static dcd_code store_factors(loader *load, const linear *layer, dcd_error *erro
     return code;
 }
 
-static dcd_code store_block(loader *load, block *whole, dcd_error *error) {
+static dcd_code allocate_block(const loader *load, block *whole, dcd_error *error) {
     const uint64_t size = (uint64_t)layout_bytes(&whole->layout);
     const bool mappable = load->options.flags & DCD_PUBLISH_MAPPABLE;
-    TRY(dcd_alloc(load->client, mappable ? DCD_MEMORY_MAPPABLE_WEIGHTS : DCD_MEMORY_WEIGHTS,
-                  size ? size : 1, &whole->buffer, error));
+    const dcd_code code =
+        dcd_alloc(load->client, mappable ? DCD_MEMORY_MAPPABLE_WEIGHTS : DCD_MEMORY_WEIGHTS,
+                  size ? size : 1, &whole->buffer, error);
+    if (code != DCD_OK) error_prefix(error, "%.200s", whole->members->stack);
+    return code;
+}
+
+static dcd_code store_block(loader *load, const block *whole, dcd_error *error) {
     TRY(upload_seek(load->stream, whole->buffer, 0, error));
     for (const member *one = whole->members; one < whole->members + whole->count; one++)
         TRY(one->tensor ? store_tensor(load, whole, one->tensor, error)
@@ -61,14 +67,14 @@ static dcd_code store_block(loader *load, block *whole, dcd_error *error) {
 }
 
 static dcd_code store_all(loader *load, uint64_t *bytes, dcd_error *error) {
-    for (const block *each = load->plan.blocks; each; each = each->next)
+    for (block *each = load->plan.blocks; each; each = each->next) {
+        TRY(allocate_block(load, each, error));
         *bytes += (uint64_t)layout_bytes(&each->layout);
+    }
     TRY(upload_open(load->client, &load->options.observer, *bytes, &load->stream, error));
     dcd_code code = DCD_OK;
-    for (block *each = load->plan.blocks; each && code == DCD_OK; each = each->next) {
+    for (const block *each = load->plan.blocks; each && code == DCD_OK; each = each->next)
         code = store_block(load, each, error);
-        if (code != DCD_OK) error_prefix(error, "%.200s", each->members->stack);
-    }
     return upload_close(load->stream, code, error);
 }
 

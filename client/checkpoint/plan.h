@@ -37,10 +37,6 @@ typedef struct label {
     long index; /* of a member, or NO_EXPERT for the whole block */
 } label;
 
-typedef struct refusal {
-    const char *name, *cause;
-} refusal;
-
 typedef struct load_plan {
     arena memory;
     const checkpoint *files;
@@ -49,7 +45,7 @@ typedef struct load_plan {
     block *blocks, *last_block;
     label *labels; /* sorted by plan_finish */
     label *places; /* of each tensor of `files` */
-    refusal *refusals;
+    dcd_refusal *refusals;
     size_t label_count, refusal_count, layers, stacks;
 } load_plan;
 

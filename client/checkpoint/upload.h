@@ -1,5 +1,8 @@
-/* Streams bytes into the daemon's buffers through two chunks: while a thread sends one, the caller
- * fills the other. Small pieces share a chunk, so an expert's scalar costs no round trip. */
+/* Streams bytes into the daemon's buffers. The caller only lists what goes where, chunk by chunk.
+ * A few threads each take a chunk, and read it from the files straight into the memory that the
+ * device copies from. Small pieces share a chunk, so an expert's scalar costs no round trip.
+ *
+ * Allocate the buffers first: an allocation waits for every write before it. */
 #ifndef DECODED_CHECKPOINT_UPLOAD_H
 #define DECODED_CHECKPOINT_UPLOAD_H
 

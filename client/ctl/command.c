@@ -1,5 +1,6 @@
 #include "client/ctl/command.h"
 
+#include <errno.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,6 +39,17 @@ void warn(const char *format, ...) {
     fputs("decodectl: warning: ", stderr);
     print_safely(stderr, text);
     putc('\n', stderr);
+}
+
+dcd_code read_whole(const char *name, const char *text, int64_t least, int64_t most,
+                    int64_t *number, dcd_error *error) {
+    if (!text) return DCD_OK;
+    char *end;
+    errno = 0;
+    *number = strtoll(text, &end, 10);
+    if (end > text && !*end && errno == 0 && *number >= least && *number <= most) return DCD_OK;
+    return fail(error, DCD_BAD_ARGUMENT, "--%s: got '%s', needs a whole number from %lld to %lld",
+                name, text, (long long)least, (long long)most);
 }
 
 bool ends_with(const char *text, const char *suffix) {

@@ -12,6 +12,8 @@
 #include <jansson.h>
 
 #define COMMANDS(X)                                                                                \
+    X(model)                                                                                       \
+    X(generate)                                                                                    \
     X(call)                                                                                        \
     X(load) X(ls) X(rm) X(stats) X(top) X(clients) X(evict) X(restart) X(doctor) X(demo) X(bench)
 
@@ -55,6 +57,9 @@ char *format_text(const char *format, ...) __attribute__((format(printf, 1, 2), 
 void print_safely(FILE *stream, const char *text);
 void warn(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* The value of the flag `--name`. A NULL `text` leaves `*number` as it is. */
+dcd_code read_whole(const char *name, const char *text, int64_t least, int64_t most,
+                    int64_t *number, dcd_error *error);
 bool ends_with(const char *text, const char *suffix);
 
 /* Refuses a --url that has no stats socket beside it, unless --stats is given too. */

@@ -11,22 +11,38 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+enum { MOST_WORDS = 12 };
+
 bool preload_done(const preload *p) {
-    return p->ledger->loads_done >= (uint64_t)p->settings->load.count;
+    return p->ledger->loads_done >=
+           (uint64_t)p->settings->load.count + (uint64_t)p->settings->model.count;
 }
 
-static dcd_code start_loader(preload *p, const checkpoint_setting *load, dcd_error *error) {
+/* The next one: those of --load come first, then those of --model. */
+static const checkpoint_setting *next_checkpoint(const preload *p, bool *is_model) {
+    const checkpoint_list *loads = &p->settings->load;
+    const int done = (int)p->ledger->loads_done;
+    *is_model = done >= loads->count;
+    return *is_model ? &p->settings->model.items[done - loads->count] : &loads->items[done];
+}
+
+static dcd_code start_loader(preload *p, const checkpoint_setting *load, bool is_model,
+                             dcd_error *error) {
     ledger *book = p->ledger;
     char decodectl[PATH_MAX];
     TRY(sibling_program("decodectl", decodectl, error));
     /* The last engine's loader may have published just before that engine ended. */
     const bool again = book->loads_started > book->loads_done;
     book->loads_started = book->loads_done + 1;
-    const char *words[] = {decodectl,  "load",       "--url", config_local_url(p->settings),
-                           "--prefix", load->prefix, NULL,    NULL,
-                           NULL,       NULL};
-    const char **rest = words + 6;
-    if (again) *rest++ = "--replace";
+    const char *words[MOST_WORDS] = {decodectl, "--url", config_local_url(p->settings)};
+    const char **rest = words + 3;
+    *rest++ = is_model ? "model" : "load";
+    if (is_model) *rest++ = "add";
+    if (load->prefix[0]) {
+        *rest++ = is_model ? "--name" : "--prefix";
+        *rest++ = load->prefix;
+    }
+    if (again) *rest++ = is_model ? "--if-absent" : "--replace";
     *rest++ = "--";
     *rest = load->path;
 
@@ -56,15 +72,17 @@ static void relay_output(preload *p, bool ended) {
 }
 
 dcd_code preload_continue(preload *p, dcd_error *error) {
-    const checkpoint_setting *load = &p->settings->load.items[p->ledger->loads_done];
-    if (!p->loader) return start_loader(p, load, error);
+    bool is_model;
+    const checkpoint_setting *load = next_checkpoint(p, &is_model);
+    if (!p->loader) return start_loader(p, load, is_model, error);
     int status = -1;
     const bool ended = waitpid(p->loader, &status, WNOHANG) != 0;
     relay_output(p, ended);
     if (!ended) return DCD_OK;
     close_fd(&p->output);
     p->loader = 0;
-    if (status != 0) return fail(error, DCD_IO, "--load: cannot load %s", load->path);
+    if (status != 0)
+        return fail(error, DCD_IO, "--%s: cannot load %s", is_model ? "model" : "load", load->path);
     p->ledger->loads_done++;
     return DCD_OK;
 }

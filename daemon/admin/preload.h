@@ -1,5 +1,5 @@
-/* --load: runs `decodectl load` on each checkpoint in turn, so that the engine itself parses no
- * file. The ledger counts those that are done, and a later engine goes on from there. */
+/* --load and --model: runs decodectl on each checkpoint in turn, so that the engine itself parses
+ * no file. The ledger counts those that are done, and a later engine goes on from there. */
 #ifndef DECODED_DAEMON_ADMIN_PRELOAD_H
 #define DECODED_DAEMON_ADMIN_PRELOAD_H
 

@@ -5,7 +5,7 @@
 #ifndef DECODED_CHECKPOINT_H
 #define DECODED_CHECKPOINT_H
 
-#include <decoded/decoded.h>
+#include <decoded/models.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -19,6 +19,34 @@ typedef struct dcd_observer {
     void (*note)(const char *text, void *context);
     void *context;
 } dcd_observer;
+
+/* ---- Adding a model ---- */
+
+enum {
+    DCD_ADD_RANDOM = 1,   /* read config.json alone, and draw the weights on the device */
+    DCD_ADD_FP8_CACHE = 2 /* keep attention's caches in e4m3, not bf16 */
+};
+
+/* Start from DCD_ADD_OPTIONS(). Zero or NULL means the default. */
+typedef struct dcd_add_options {
+    size_t size;      /* sizeof(dcd_add_options) */
+    const char *name; /* default: the folder's */
+    unsigned flags;
+    int32_t context;        /* the most tokens of a sequence; default: the config's */
+    int64_t pool_tokens;    /* as in dcd_model_spec */
+    int32_t pool_sequences; /* likewise */
+    dcd_observer observer;
+    char *added_name; /* if not NULL, gets the name: up to DCD_MAX_MODEL_NAME + 1 bytes */
+} dcd_add_options;
+
+#define DCD_ADD_OPTIONS(...)                                                                       \
+    { .size = sizeof(dcd_add_options), __VA_ARGS__ }
+
+/* Builds a model from a folder as transformers saves it, and publishes it for every client. A key
+ * of its config or a tensor that is not understood refuses it by name, before any weight is read.
+ * docs/families.md lists the families. `options` may be NULL. */
+dcd_code dcd_model_add(dcd_client *client, const char *folder, const dcd_add_options *options,
+                       dcd_error *error);
 
 /* ---- Publishing a checkpoint's tensors and layers ---- */
 

@@ -15,6 +15,8 @@ from . import _arrays, _dtypes, _native, errors
 from ._signatures import Array
 
 Progress = Callable[[int, int], object]
+NAME_BYTES = 256
+_RANDOM, _CACHES = 1, {"bf16": 0, "fp8": 2}
 
 # A model of experts has so many layers that looking through all names for each would take hours.
 _MANY = 2000
@@ -91,6 +93,19 @@ def read_layer(
     return (op.value or b"").decode(), arguments
 
 
+def add_options(name: str | None, random: bool, cache: str, *sizes: int) -> _native.AddOptions:
+    """`sizes` are context, pool_tokens and pool_sequences."""
+    if cache not in _CACHES:
+        raise errors.BadArgument(f"cache: got {cache!r}, needs 'bf16' or 'fp8'")
+    if not all(0 <= size < 2**31 for size in sizes):
+        raise errors.BadArgument(
+            f"context, pool_tokens and pool_sequences: got {sizes}, each needs 0 to 2^31 - 1"
+        )
+    flags = _RANDOM * bool(random) | _CACHES[cache]
+    encoded = None if name is None else _native.encode(name)
+    return _native.AddOptions(ctypes.sizeof(_native.AddOptions), encoded, flags, *sizes)
+
+
 @contextlib.contextmanager
 def observer(progress: Progress | None) -> Iterator[_native.Observer]:
     """Notes become warnings. An exception in `progress`, or Ctrl-C, abandons the job."""
@@ -110,8 +125,8 @@ def observer(progress: Progress | None) -> Iterator[_native.Observer]:
 
     try:
         yield _native.Observer(_native.ProgressFunction(advance), _native.NoteFunction(note))
-    finally:
-        if raised:
-            raise raised[0] from None
+    except BaseException as cause:
+        raised.append(cause)  # which also stops a job that the caller has left
+        raise raised[0] from None
     for text in notes:
         warnings.warn(text, stacklevel=4)

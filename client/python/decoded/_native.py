@@ -124,6 +124,19 @@ class LoadOptions(Structure):
     ]
 
 
+class AddOptions(Structure):
+    _fields_ = [
+        ("size", c_size_t),
+        ("name", c_char_p),
+        ("flags", c_uint),
+        ("context", c_int32),
+        ("pool_tokens", c_int64),
+        ("pool_sequences", c_int32),
+        ("observer", Observer),
+        ("added_name", POINTER(ctypes.c_char)),
+    ]
+
+
 class Part(Structure):
     _fields_ = [("name", c_char_p), ("layout", Layout)]
 
@@ -168,6 +181,7 @@ client = load(
         "doorbell_enqueue_at": [pointer, u32, Sizes, pointer],
         "doorbell_error": [pointer],
         "publish": [pointer, POINTER(c_char_p), POINTER(Tensor), c_size_t, c_uint],
+        "model_add": [pointer, c_char_p, POINTER(AddOptions)],
         "load": [pointer, c_char_p, POINTER(LoadOptions), pointer],
         "read_layer": [
             c_char_p,

@@ -148,6 +148,28 @@ class Client(Ops):
 
     # ---- Models ----
 
+    def add_model(
+        self,
+        folder: str | os.PathLike[str],
+        name: str | None = None,
+        *,
+        random: bool = False,
+        cache: Literal["bf16", "fp8"] = "bf16",
+        context: int = 0,
+        pool_tokens: int = 0,
+        pool_sequences: int = 0,
+        progress: _checkpoint.Progress | None = None,
+    ) -> Model:
+        """Reads a model's folder in this process, and gives the model to every client.
+
+        See docs/families.md. What is left on disk, such as a vision tower, gets a warning.
+        """
+        options = _checkpoint.add_options(name, random, cache, context, pool_tokens, pool_sequences)
+        options.added_name = added = ctypes.create_string_buffer(_checkpoint.NAME_BYTES)
+        with _checkpoint.observer(progress) as options.observer:
+            self._link.session.ask(lib.dcd_model_add, encode(os.fspath(folder)), options)
+        return self.model(added.value.decode())
+
     def model(self, name: str) -> Model:
         """A model that any client has added."""
         return find_models(self._link, name)[0]
