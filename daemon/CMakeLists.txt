@@ -2,7 +2,7 @@ pkg_check_modules(systemd REQUIRED IMPORTED_TARGET libsystemd)
 
 # Everything but main, so that tests and fuzzers can link it.
 file(GLOB rooms CONFIGURE_DEPENDS */*.c)
-add_library(daemon STATIC config.c engine.c host.c log.c ${rooms})
+add_library(daemon STATIC config.c engine.c host.c log.c slices.c ${rooms})
 target_include_directories(daemon PUBLIC ${UTHASH_INCLUDE_DIR})
 target_link_libraries(daemon
   PUBLIC kernels program nvidia_survey wire nng::nng PkgConfig::uv PkgConfig::systemd)

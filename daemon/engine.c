@@ -12,6 +12,7 @@
 #include "daemon/handlers/steps.h"
 #include "daemon/keeper/spare.h"
 #include "daemon/log.h"
+#include "daemon/memory/mappings.h"
 #include "daemon/recovery/restart.h"
 #include "daemon/recovery/restore.h"
 #include "daemon/session/gate.h"
@@ -377,6 +378,8 @@ static dcd_code restore(engine *e, record_list *records, dcd_error *error) {
         {"slab", slab_restore, &e->heap},
         {"buffer", buffer_restore, &e->heap},
         {"name", name_restore, &e->names},
+        {"unfinished_change", unfinished_change_restore, &e->names},
+        {"mapping", mapping_restore, &e->heap},
         {"step", step_restore, &e->services},
         {"model", model_restore, &e->models},
         {"doorbell", bell_restore, &e->services},
@@ -386,11 +389,12 @@ static dcd_code restore(engine *e, record_list *records, dcd_error *error) {
     };
     if (records->count == 0) return ledger_create(&e->journal, error);
     TRY(records_restore(&e->journal, records, kinds, error));
+    names_end_restore(&e->names);
     buffers_end_restore(&e->heap);
     bells_end_restore(&e->services);
     TRY(sequences_restore(&e->services, error));
     log_line("took over %u clients, %u buffers and %u names", HASH_COUNT(e->clients.by_id),
-             HASH_COUNT(e->heap.buffers), HASH_COUNT(e->names.all));
+             HASH_COUNT(e->heap.buffers), (unsigned)e->names.count);
     return DCD_OK;
 }
 

@@ -3,16 +3,19 @@
 #include "proto/layout.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 enum { LS_JSON };
 enum { RM_PREFIX };
 
-/* Names that one message is sure to hold. */
-enum { REMOVED_AT_ONCE = 4096 };
-
 static int print_row(const dcd_entry *entry, void *context) {
     (void)context;
+    if (entry->refusal) {
+        printf("%-41s", "refused");
+        print_safely(stdout, entry->name);
+        fputs(": ", stdout);
+        print_safely(stdout, entry->refusal);
+        if (putchar('\n') == EOF || entry->bytes == 0) return ferror(stdout);
+    }
     printf("%-5s %-22s %10s  ", dcd_dtype_name(entry->layout.dtype),
            dims_to_text(entry->layout.ndim, entry->layout.shape).text,
            size_to_text(entry->bytes).text);
@@ -25,9 +28,10 @@ static int print_object(const dcd_entry *entry, void *context) {
     json_t *shape = json_array();
     for (int axis = 0; axis < entry->layout.ndim; axis++)
         json_array_append_new(shape, json_integer(entry->layout.shape[axis]));
-    json_t *object = json_pack("{ss ss so sI sI}", "name", entry->name, "dtype",
+    json_t *object = json_pack("{ss ss so sI sI ss*}", "name", entry->name, "dtype",
                                dcd_dtype_name(entry->layout.dtype), "shape", shape, "bytes",
-                               (json_int_t)entry->bytes, "uid", (json_int_t)entry->uid);
+                               (json_int_t)entry->bytes, "uid", (json_int_t)entry->uid, "refused",
+                               entry->refusal);
     fputs(*first ? "" : ",\n ", stdout);
     *first = false;
     const int status = json_dumpf(object, stdout, 0);
@@ -73,50 +77,27 @@ static int collect(const dcd_entry *entry, void *context) {
 }
 
 /* A word is a tensor's name, a layer's, or both. */
-static dcd_code expand(dcd_client *client, const char *word, bool is_prefix, name_list *list,
-                       dcd_error *error) {
+static dcd_code expand(dcd_client *client, const char *word, name_list *list, dcd_error *error) {
     const size_t before = list->count;
-    dcd_tensor tensor;
-    dcd_code code = is_prefix ? DCD_NOT_FOUND : dcd_lookup(client, word, &tensor, error);
-    if (code != DCD_OK && code != DCD_NOT_FOUND) return code;
-    if (code == DCD_OK) add_name(list, word);
-    char *prefix = format_text(is_prefix ? "%s" : "%s:", word);
-    code = dcd_list(client, prefix, collect, list, error);
+    char *prefix = format_text("%s:", word);
+    const dcd_code code = dcd_list(client, prefix, collect, list, error);
     free(prefix);
-    if (code != DCD_OK || list->count > before) return code;
-    return fail(error, DCD_NOT_FOUND, "nothing is published %s '%s'", is_prefix ? "under" : "as",
-                word);
-}
-
-static int by_name(const void *a, const void *b) {
-    return strcmp(*(char *const *)a, *(char *const *)b);
-}
-
-static void drop_repeats(name_list *list) {
-    if (list->count < 2) return;
-    qsort(list->names, list->count, sizeof *list->names, by_name);
-    size_t kept = 1;
-    for (size_t i = 1; i < list->count; i++) {
-        char *name = list->names[i];
-        if (strcmp(name, list->names[kept - 1]) == 0)
-            free(name);
-        else
-            list->names[kept++] = name;
-    }
-    list->count = kept;
+    dcd_tensor tensor;
+    if (list->count == before || dcd_lookup(client, word, &tensor, NULL) != DCD_NOT_FOUND)
+        add_name(list, word);
+    return code;
 }
 
 static dcd_code run_rm(const invocation *given, dcd_client *client, dcd_error *error) {
+    if (given->flags[RM_PREFIX])
+        return dcd_remove_prefixes(client, (const char *const *)given->arguments,
+                                   (size_t)given->count, error);
     name_list list = {0};
     dcd_code code = DCD_OK;
     for (int i = 0; i < given->count && code == DCD_OK; i++)
-        code = expand(client, given->arguments[i], given->flags[RM_PREFIX] != NULL, &list, error);
-    drop_repeats(&list);
-    for (size_t done = 0; done < list.count && code == DCD_OK; done += REMOVED_AT_ONCE) {
-        const size_t left = list.count - done;
-        code = dcd_remove(client, (const char *const *)list.names + done,
-                          left < REMOVED_AT_ONCE ? left : REMOVED_AT_ONCE, error);
-    }
+        code = expand(client, given->arguments[i], &list, error);
+    if (code == DCD_OK)
+        code = dcd_remove(client, (const char *const *)list.names, list.count, error);
     for (size_t i = 0; i < list.count; i++) free(list.names[i]);
     free(list.names);
     return code;

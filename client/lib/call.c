@@ -2,6 +2,7 @@
 #include "client/lib/call.h"
 
 #include "proto/layout.h"
+#include "proto/ops/layers.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -169,7 +170,7 @@ static dcd_code resolve_name(dcd_client *client, const dcd_call *call, int index
     const char *name = call->wire.tensors[index].name.data;
     dcd_layout *layout = &shapes->tensors[index].layout;
     const char *argument = info->tensors[index].name;
-    if (strcmp(argument, "w") == 0) TRY(look_up(client, name, argument, layout, error));
+    if (index == op_layer_lead(call->wire.op)) TRY(look_up(client, name, argument, layout, error));
     if (layout->dtype == DCD_NO_DTYPE) {
         TRY(look_up(client, name, NULL, layout, error));
         if (layout->dtype != DCD_NO_DTYPE) return DCD_OK;

@@ -212,6 +212,7 @@ void dcd_close(dcd_client *client) {
     if (client_check(client, NULL) != DCD_OK) return;
     if (client->timeout_ms < 0 || client->timeout_ms > BYE_MS) client->timeout_ms = BYE_MS;
     requests_limit_patience(client, BYE_RECONNECT_MS);
+    mapping_forget_all(client); /* which the bye vouches for */
     dcd_request *request;
     if (request_begin(client, "bye", &request, NULL) == DCD_OK) request_complete(request, NULL);
     shut_down(client);

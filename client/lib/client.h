@@ -89,7 +89,7 @@ dcd_code client_note_hello(dcd_client *client, const wire_value *reply, dcd_erro
 /* Drops a reference; the last one frees the client. */
 void client_release(dcd_client *client);
 
-/* Each ends mappings, and asks the daemon nothing. */
+/* Each ends mappings. The second, for a client that is closing, tells the daemon nothing. */
 void mapping_forget(dcd_client *client, dcd_buffer buffer);
 void mapping_forget_all(dcd_client *client);
 

@@ -24,6 +24,7 @@ typedef struct mapped_buffer {
     size_t count; /* of dcd_map calls not yet undone */
     mapped_slab *slab;
     uint64_t offset;
+    bool is_published;
     UT_hash_handle hh;
 } mapped_buffer;
 
@@ -116,10 +117,12 @@ static dcd_code ask_for_slab(dcd_client *client, mapped_buffer *buffer, dcd_erro
     slab_offer offer = {0};
     descriptors_begin(client, "map", &exchange);
     wire_put_uint(&exchange.message, "buffer", buffer->handle);
+    wire_put_bool(&exchange.message, "until_unmap", true);
     dcd_code code = descriptors_ask(client, &exchange, -1, 1, error);
     if (code == DCD_OK) code = read_offer(&exchange.reply.root, &offer, error);
     if (code == DCD_OK) code = hold_slab(client, &offer, exchange.fds[0], &buffer->slab, error);
     buffer->offset = offer.offset;
+    buffer->is_published = !offer.writable;
     descriptors_end(&exchange);
     return code;
 }
@@ -155,6 +158,20 @@ static void remove_buffer(dcd_client *client, mapped_buffer *buffer) {
     free(buffer);
 }
 
+/* The daemon keeps a published buffer for as long as it is mapped. If this does not get through, it
+ * keeps it until the client ends. */
+static void unmap_and_tell(dcd_client *client, mapped_buffer *buffer) {
+    const dcd_buffer handle = buffer->handle;
+    const bool is_published = buffer->is_published;
+    remove_buffer(client, buffer);
+    if (!is_published) return;
+    descriptor_exchange exchange;
+    descriptors_begin(client, "unmap", &exchange);
+    wire_put_uint(&exchange.message, "buffer", handle);
+    descriptors_ask(client, &exchange, -1, 0, NULL);
+    descriptors_end(&exchange);
+}
+
 dcd_code dcd_map(dcd_client *client, dcd_buffer buffer, void **address, unsigned *flags,
                  dcd_error *error) {
     REQUIRE(address);
@@ -176,7 +193,7 @@ dcd_code dcd_unmap(dcd_client *client, dcd_buffer buffer, dcd_error *error) {
     pthread_mutex_lock(&client->mapping_lock);
     mapped_buffer *mapped = find_buffer(client, buffer);
     const bool found = mapped != NULL;
-    if (found && --mapped->count == 0) remove_buffer(client, mapped);
+    if (found && --mapped->count == 0) unmap_and_tell(client, mapped);
     pthread_mutex_unlock(&client->mapping_lock);
     return found ? DCD_OK : fail(error, DCD_BAD_HANDLE, "buffer %" PRIu64 " is not mapped", buffer);
 }
@@ -184,10 +201,10 @@ dcd_code dcd_unmap(dcd_client *client, dcd_buffer buffer, dcd_error *error) {
 void mapping_forget(dcd_client *client, dcd_buffer buffer) {
     pthread_mutex_lock(&client->mapping_lock);
     mapped_buffer *mapped = find_buffer(client, buffer);
-    if (mapped) remove_buffer(client, mapped);
+    if (mapped) unmap_and_tell(client, mapped);
     pthread_mutex_unlock(&client->mapping_lock);
 }
 
 void mapping_forget_all(dcd_client *client) {
-    while (client->mapped_buffers) mapping_forget(client, client->mapped_buffers->handle);
+    while (client->mapped_buffers) remove_buffer(client, client->mapped_buffers);
 }

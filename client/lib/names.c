@@ -131,14 +131,26 @@ dcd_code dcd_lookup(dcd_client *client, const char *name, dcd_tensor *tensor, dc
     return code;
 }
 
-dcd_code dcd_remove(dcd_client *client, const char *const *names, size_t count, dcd_error *error) {
-    TRY(check_names(names, count, error));
+static dcd_code remove_by(dcd_client *client, const char *field, const char *const *names,
+                          size_t count, dcd_error *error) {
     dcd_request *request;
     TRY(request_begin(client, "remove", &request, error));
-    wire_open_list(&request->message, "names");
+    wire_open_list(&request->message, field);
     for (size_t i = 0; i < count; i++) wire_put_text(&request->message, NULL, names[i]);
     wire_close(&request->message);
     return request_complete(request, error);
+}
+
+dcd_code dcd_remove(dcd_client *client, const char *const *names, size_t count, dcd_error *error) {
+    TRY(check_names(names, count, error));
+    return remove_by(client, "names", names, count, error);
+}
+
+dcd_code dcd_remove_prefixes(dcd_client *client, const char *const *prefixes, size_t count,
+                             dcd_error *error) {
+    if (count > 0) REQUIRE(prefixes);
+    for (size_t i = 0; i < count; i++) REQUIRE(prefixes[i]);
+    return remove_by(client, "prefixes", prefixes, count, error);
 }
 
 typedef struct listing {

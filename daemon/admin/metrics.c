@@ -148,7 +148,7 @@ static void put_memory(page *p, const services *s) {
            "Device memory that kernels work in.");
     single(p, "slabs", s->heap->slab_count, "Allocations, each a file descriptor.");
     single(p, "buffers", s->heap->buffer_count, "Buffers of all clients.");
-    single(p, "names", HASH_COUNT(s->names->all), "Published names.");
+    single(p, "names", s->names->count, "Published names.");
 }
 
 static void put_device_work(page *p, const device_stats *stats) {

@@ -64,7 +64,7 @@ static void put_memory(const services *s, wire_writer *reply) {
     wire_put_uint(reply, "workspace_bytes", count_of(&s->device_stats->workspace_bytes));
     wire_put_uint(reply, "slabs", s->heap->slab_count);
     wire_put_uint(reply, "buffers", s->heap->buffer_count);
-    wire_put_uint(reply, "names", HASH_COUNT(s->names->all));
+    wire_put_uint(reply, "names", s->names->count);
     wire_close(reply);
 }
 

@@ -2,6 +2,7 @@
 
 #include "daemon/handlers/bells.h"
 #include "daemon/host.h"
+#include "daemon/memory/mappings.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -24,7 +25,9 @@ static dcd_code check_mappable(const client *c, const buffer *b, dcd_error *erro
 static dcd_code handle_map(const services *s, client *c, passing *p, dcd_error *error) {
     uint64_t handle = 0;
     buffer *b;
-    TRY(wire_only(p->fields, "type token buffer", error));
+    bool until_unmap = false;
+    TRY(wire_only(p->fields, "type token buffer until_unmap", error));
+    TRY(wire_get_bool(p->fields, "until_unmap", WIRE_OPTIONAL, &until_unmap, error));
     TRY(wire_get_uint(p->fields, "buffer", WIRE_REQUIRED, &handle, error));
     TRY(buffer_find(s->heap, &c->account, handle, &b, error));
     TRY(check_mappable(c, b, error));
@@ -34,13 +37,23 @@ static dcd_code handle_map(const services *s, client *c, passing *p, dcd_error *
     p->sent[0] = b->sealed && mapping->host ? open(path, O_RDONLY | O_CLOEXEC)
                                             : fcntl(mapping->fd, F_DUPFD_CLOEXEC, 0);
     if (p->sent[0] < 0) return fail_errno(error, "cannot pass the slab's descriptor");
-    if (b->sealed) b->slab->has_readers = true;
+    if (b->sealed && until_unmap) TRY(mapping_begin(&c->account, b, error));
+    if (b->sealed && !until_unmap) slab_gain_readers(b->slab);
     wire_put_uint(&p->reply, "slab", b->slab->id);
     wire_put_uint(&p->reply, "slab_size", mapping->size);
     wire_put_uint(&p->reply, "offset", b->offset);
     wire_put_uint(&p->reply, "size", b->size);
     wire_put_text(&p->reply, "kind", kinds[mapping->host ? MEMORY_HOST : MEMORY_DEVICE]);
     wire_put_bool(&p->reply, "writable", !b->sealed);
+    return DCD_OK;
+}
+
+static dcd_code handle_unmap(const services *s, client *c, passing *p, dcd_error *error) {
+    (void)s;
+    uint64_t handle = 0;
+    TRY(wire_only(p->fields, "type token buffer", error));
+    TRY(wire_get_uint(p->fields, "buffer", WIRE_REQUIRED, &handle, error));
+    mapping_end(&c->account, handle);
     return DCD_OK;
 }
 
@@ -75,9 +88,9 @@ static dcd_code handle_open_doorbell(const services *s, client *c, passing *p, d
 dcd_code handle_descriptor_request(void *context, passing *p, dcd_error *error) {
     const services *s = context;
     client *c;
-    static const char *const types[] = {"map", "deposit", "open_doorbell", NULL};
+    static const char *const types[] = {"map", "unmap", "deposit", "open_doorbell", NULL};
     static dcd_code (*const handlers[])(const services *, client *, passing *, dcd_error *) = {
-        handle_map, handle_deposit, handle_open_doorbell};
+        handle_map, handle_unmap, handle_deposit, handle_open_doorbell};
     int type = 0;
     TRY(wire_get_choice(p->fields, "type", WIRE_REQUIRED, types, &type, error));
     TRY(client_identify(s->clients, p->fields, &c, error));

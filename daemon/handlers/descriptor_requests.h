@@ -1,4 +1,4 @@
-/* The requests of the descriptor socket: map, deposit and open_doorbell. */
+/* The requests of the descriptor socket: map, unmap, deposit and open_doorbell. */
 #ifndef DECODED_DAEMON_HANDLERS_DESCRIPTOR_REQUESTS_H
 #define DECODED_DAEMON_HANDLERS_DESCRIPTOR_REQUESTS_H
 

@@ -5,6 +5,7 @@
 #include "daemon/handlers/descriptor_requests.h"
 #include "daemon/handlers/memory_requests.h"
 #include "daemon/handlers/name_requests.h"
+#include "daemon/handlers/publish_requests.h"
 #include "daemon/handlers/sequences.h"
 #include "daemon/handlers/steps.h"
 #include "daemon/handlers/transfer_requests.h"
@@ -21,6 +22,7 @@ static dcd_code handle_bye(request *r, dcd_error *error) {
     (void)error;
     r->client->farewell = r->exchange;
     r->exchange = NULL;
+    r->client->account.unmapped = true;
     client_close(r->client, NULL);
     return DCD_OK;
 }
@@ -39,10 +41,10 @@ const request_type request_types[] = {
     {"free", FIELDS("buffer"), FREEING, handle_free},
     {"prepare", FIELDS("calls tokens sequences"), BARRIER, handle_prepare},
     {"release", FIELDS("step"), FREEING, handle_release},
-    {"publish", FIELDS("tensors mappable replace more staged"), FREEING, handle_publish},
+    {"publish", FIELDS("tensors refused mappable replace more staged"), FREEING, handle_publish},
     {"lookup", FIELDS("name"), BARRIER, handle_lookup},
     {"list", FIELDS("prefix after"), BARRIER, handle_list},
-    {"remove", FIELDS("names"), FREEING, handle_remove},
+    {"remove", FIELDS("names prefixes"), FREEING, handle_remove},
     {"doorbell", FIELDS(""), BARRIER, handle_doorbell},
     {"close_doorbell", FIELDS("doorbell"), BARRIER, handle_close_doorbell},
     {"check_model", FIELDS("spec"), BARRIER, handle_check_model},
@@ -76,7 +78,7 @@ void holdings_interrupt(const services *s, client *c) {
 void holdings_release(const services *s, client *c) {
     bells_forget_client(s, c);
     steps_forget_client(s, c);
-    publication_forget_client(c);
+    name_list_clear(&c->holdings->staged_names);
     deposits_forget_client(c);
 }
 

@@ -7,7 +7,7 @@
 static buffer *new_buffer(const request *r) { return r->pins.buffers[0]; }
 
 static dcd_code realize(request *r, dcd_error *error) {
-    return buffer_realize(new_buffer(r), NULL, error);
+    return buffer_realize(new_buffer(r), error);
 }
 
 static dcd_code hand_over(request *r, dcd_error *error) {

@@ -7,26 +7,13 @@
 /* More than any request may carry; it keeps the sums of inline sizes from overflowing. */
 #define HUGE_INLINE_BYTES (UINT64_C(1) << 40)
 
-/* If `w` names a layer, takes it and the inputs that the call leaves out from there. */
-static void expand_layer(name_table *names, wire_call *call) {
-    if (!op_is_gemv(call->op)) return;
-    const wire_tensor w = call->tensors[GEMV_W];
-    const op_info *info = &op_table[call->op];
-    if (w.place != WIRE_NAME || !layer_part(names, w.name, &info->tensors[GEMV_W])) return;
-    for (int i = 0; i < info->tensor_count; i++) {
-        if (i != GEMV_W && call->tensors[i].place != WIRE_ABSENT) continue;
-        const name *member = layer_part(names, w.name, &info->tensors[i]);
-        if (member) call->tensors[i] = member->tensor;
-    }
-}
-
 static dcd_code locate(resolution *res, resolved_call *rc, int index, dcd_error *error) {
     wire_tensor *tensor = &rc->wire.tensors[index];
     const dcd_tensor_info *info = &op_table[rc->wire.op].tensors[index];
     if (tensor->place == WIRE_ABSENT && info->role == DCD_OUTPUT && !info->optional)
         tensor->place = WIRE_INLINE;
     if (tensor->place == WIRE_NAME) {
-        name *n;
+        const name *n;
         TRY(name_get(res->services->names, tensor->name, &n, error));
         *tensor = n->tensor;
     }
@@ -39,7 +26,8 @@ static dcd_code locate(resolution *res, resolved_call *rc, int index, dcd_error 
     TRY(buffer_find(res->services->heap, res->account, tensor->buffer, &b, error));
     const dcd_layout largest = layout_at(&tensor->layout, res->most);
     TRY(layout_check(&largest, error));
-    TRY(buffer_check_range(b, tensor->offset, (uint64_t)dcd_layout_span(&largest), error));
+    TRY(buffer_check_access(b, res->account, tensor->offset, (uint64_t)dcd_layout_span(&largest),
+                            error));
     res->may_alias |= b->slab->pool == POOL_IMPORT && !b->slab->by_ipc;
     rc->call.tensors[index].data = buffer_address(b) + tensor->offset;
     if (b->sealed) rc->sealed |= 1U << index;
@@ -71,7 +59,7 @@ static dcd_code locate_all(resolution *res, resolved_call *rc, dcd_error *error)
     const op_info *info = &op_table[rc->wire.op];
     rc->call.op = rc->wire.op;
     memcpy(rc->call.options, rc->wire.options, sizeof rc->call.options);
-    expand_layer(res->services->names, &rc->wire);
+    TRY(names_expand_layer(res->services->names, &rc->wire, error));
     for (int i = 0; i < info->tensor_count; i++) {
         const dcd_code code = locate(res, rc, i, error);
         if (code == DCD_OK) continue;

@@ -2,7 +2,7 @@
 #ifndef DECODED_DAEMON_HANDLERS_SERVICES_H
 #define DECODED_DAEMON_HANDLERS_SERVICES_H
 
-#include "daemon/memory/names.h"
+#include "daemon/memory/name_change.h"
 #include "daemon/model/models.h"
 #include "daemon/session/clients.h"
 
@@ -52,7 +52,7 @@ typedef struct holdings {
     struct bell *bells; /* bells.c */
     uint64_t bell_count;
 
-    struct name *staged_names; /* name_requests.c */
+    name_list staged_names; /* publish_requests.c */
 
     deposit deposits[MAX_DEPOSITS]; /* descriptor_requests.c */
     uint64_t deposits_made;

@@ -24,7 +24,7 @@ static dcd_code locate_bytes(request *r, const wire_value *map, uint64_t size, b
     TRY(wire_get_uint(map, "buffer", WIRE_REQUIRED, &handle, error));
     TRY(wire_get_uint(map, "offset", WIRE_OPTIONAL, &offset, error));
     TRY(buffer_find(r->services->heap, &r->client->account, handle, &b, error));
-    TRY(buffer_check_range(b, offset, size, error));
+    TRY(buffer_check_access(b, &r->client->account, offset, size, error));
     if (is_write && b->sealed)
         return fail(error, DCD_DENIED, "buffer %" PRIu64 " is published, and so cannot be written",
                     handle);
@@ -119,7 +119,7 @@ static dcd_code start_via(request *r, bool is_write, dcd_error *error) {
     TRY(buffer_find(r->services->heap, &r->client->account, handle, &via, error));
     if (via->slab->pool != POOL_TRANSFER || via == r->pins.buffers[0])
         return fail(error, DCD_BAD_ARGUMENT, "via: needs another buffer, of transfer memory");
-    TRY(buffer_check_range(via, offset, size, error));
+    TRY(buffer_check_access(via, &r->client->account, offset, size, error));
     TRY(pins_add(&r->pins, via, error));
 
     copy_span *span = r->state = malloc(sizeof *span);

@@ -20,11 +20,12 @@ static dcd_code buffer_create(slab *s, uint64_t id, uint64_t offset, uint64_t si
 }
 
 static void release_if_unused(buffer *b, account *releaser) {
-    if (b->owner || b->names || b->pins) return;
+    if (b->owner || b->published || b->pins) return;
     slab *s = b->slab;
     heap *h = s->heap;
     if (b->recorded) journal_send(h->journal, FRAME_DELETE, b->id);
     if (b->sealed) h->published_bytes -= b->size;
+    if (!b->sealed && s->buffers > 1) slab_soil(s);
     if (s->pool != POOL_IMPORT && !s->has_readers) extents_give_back(&s->space, b->offset, b->size);
     h->buffer_count -= is_counted(b);
     HASH_DEL(h->buffers, b);
@@ -50,17 +51,27 @@ static dcd_code finish_reserving(slab *s, uint64_t offset, uint64_t size, buffer
     return code;
 }
 
-dcd_code buffer_reserve(account *a, pool from, uint64_t size, buffer **reserved, dcd_error *error) {
+static dcd_code reserve(account *a, pool from, bool exposed, uint64_t size, buffer **reserved,
+                        dcd_error *error) {
     if (from != POOL_TRANSFER) TRY(check_count(a, error));
     if (size > MAX_BUFFER_BYTES)
         return fail(error, DCD_LIMIT, "%" PRIu64 " bytes are more than --max-memory", size);
     slab *s;
     uint64_t offset;
-    TRY(slab_find_room(a, from, size, &s, &offset, error));
+    TRY(slab_find_room(a, from, exposed, size, &s, &offset, error));
     TRY(finish_reserving(s, offset, size, reserved, error));
     (*reserved)->dirty = offset < s->zero_from;
     if (offset + size > s->zero_from) s->zero_from = offset + size;
     return DCD_OK;
+}
+
+dcd_code buffer_reserve(account *a, pool from, uint64_t size, buffer **reserved, dcd_error *error) {
+    return reserve(a, from, false, size, reserved, error);
+}
+
+dcd_code buffer_reserve_copy(account *a, pool from, uint64_t size, buffer **reserved,
+                             dcd_error *error) {
+    return reserve(a, from, from == POOL_MAPPABLE_WEIGHTS, size, reserved, error);
 }
 
 dcd_code buffer_reserve_import(account *a, const uint8_t *ipc_handle,
@@ -85,13 +96,11 @@ static dcd_code fit_import(buffer *b, dcd_error *error) {
     return DCD_OK;
 }
 
-dcd_code buffer_realize(buffer *b, const buffer *source, dcd_error *error) {
+dcd_code buffer_realize(buffer *b, dcd_error *error) {
     slab *s = b->slab;
     if (!s->mapped) TRY(slab_map(s, error));
     if (s->pool == POOL_IMPORT) return fit_import(b, error);
-    if (source || b->dirty)
-        TRY(fill_and_wait(s->heap->api, buffer_address(b), source ? buffer_address(source) : NULL,
-                          b->size, error));
+    if (b->dirty) TRY(zero_and_wait(s->heap->api, buffer_address(b), b->size, error));
     b->dirty = false;
     return DCD_OK;
 }
@@ -124,16 +133,23 @@ void buffer_commit(buffer *b, account *owner) {
 dcd_code buffer_find(const heap *h, const account *a, uint64_t handle, buffer **found,
                      dcd_error *error) {
     HASH_FIND(hh, h->buffers, &handle, sizeof handle, *found);
-    if (*found && (!a || (*found)->owner == a || (*found)->names > 0)) return DCD_OK;
+    if (*found && (!a || (*found)->owner == a || (*found)->published)) return DCD_OK;
     return fail(error, DCD_BAD_HANDLE, "this client has no buffer %" PRIu64, handle);
 }
 
-dcd_code buffer_check_range(const buffer *b, uint64_t offset, uint64_t size, dcd_error *error) {
-    if (offset <= b->size && size <= b->size - offset) return DCD_OK;
-    return fail(error, DCD_BAD_ARGUMENT,
-                "%" PRIu64 " bytes at offset %" PRIu64 " overrun buffer %" PRIu64 " of %" PRIu64
-                " bytes",
-                size, offset, b->id, b->size);
+dcd_code buffer_check_access(const buffer *b, const account *a, uint64_t offset, uint64_t size,
+                             dcd_error *error) {
+    if (offset > b->size || size > b->size - offset)
+        return fail(error, DCD_BAD_ARGUMENT,
+                    "%" PRIu64 " bytes at offset %" PRIu64 " overrun buffer %" PRIu64 " of %" PRIu64
+                    " bytes",
+                    size, offset, b->id, b->size);
+    if (!a || b->owner == a || size == 0 || tree_reaches(b->published, offset, offset + size))
+        return DCD_OK;
+    return fail(error, DCD_DENIED,
+                "%" PRIu64 " bytes at offset %" PRIu64 " of buffer %" PRIu64
+                " are not within one published tensor",
+                size, offset, b->id);
 }
 
 static void set_sealed(buffer *b, uid_t publisher) {
@@ -142,11 +158,28 @@ static void set_sealed(buffer *b, uid_t publisher) {
     b->slab->heap->published_bytes += b->size;
 }
 
+static void trade_places(buffer *b, buffer *twin) {
+    slab *const home = b->slab;
+    const uint64_t offset = b->offset;
+    b->slab = twin->slab;
+    b->offset = twin->offset;
+    twin->slab = home;
+    twin->offset = offset;
+}
+
 void buffer_seal(buffer *b, uid_t publisher) {
     if (b->sealed) return;
+    journal *j = b->slab->heap->journal;
     set_sealed(b, publisher);
+    if (b->twin) trade_places(b, b->twin);
+    slab_expose(b->slab);
     slab_record(b->slab);
+    if (b->twin) { /* its record must come after its new slab's */
+        journal_send(j, FRAME_BEGIN, 0);
+        journal_send(j, FRAME_DELETE, b->id);
+    }
     record_buffer(b);
+    if (b->twin) journal_send(j, FRAME_COMMIT, 0);
 }
 
 void buffer_disown(buffer *b, account *releaser) {
@@ -154,7 +187,7 @@ void buffer_disown(buffer *b, account *releaser) {
     b->owner->buffer_count -= is_counted(b);
     const bool closing = b->owner->closing; /* then its record is gone, which says as much */
     b->owner = NULL;
-    if ((b->names || b->pins) && !closing) record_buffer(b);
+    if ((b->published || b->pins) && !closing) record_buffer(b);
     release_if_unused(b, releaser);
 }
 
@@ -163,8 +196,13 @@ void buffer_unpin(buffer *b, account *releaser) {
     release_if_unused(b, releaser);
 }
 
-void buffer_unname(buffer *b, account *releaser) {
-    b->names--;
+void buffer_name(buffer *b, tree_node *range, uint64_t offset, uint64_t size) {
+    *range = (tree_node){.key = offset, .value = offset + size};
+    tree_insert(&b->published, range);
+}
+
+void buffer_unname(buffer *b, tree_node *range, account *releaser) {
+    tree_remove(&b->published, range);
     release_if_unused(b, releaser);
 }
 
@@ -191,11 +229,6 @@ void pins_release(pin_list *pins, account *releaser) {
     for (size_t i = 0; i < pins->count; i++) buffer_unpin(pins->buffers[i], releaser);
     free(pins->buffers);
     *pins = (pin_list){0};
-}
-
-void buffers_disown_all(account *a) {
-    buffer *b, *next;
-    DL_FOREACH_SAFE (a->buffers, b, next) buffer_disown(b, NULL);
 }
 
 dcd_code buffer_restore(void *context, frame *stored, const wire_value *record, dcd_error *error) {

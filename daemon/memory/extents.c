@@ -1,81 +1,67 @@
 #include "daemon/memory/extents.h"
 
 #include <stdlib.h>
-#include <utlist.h>
 
-typedef struct free_range {
-    uint64_t begin, end;
-    struct free_range *prev, *next;
-} free_range;
+static uint64_t end_of(const tree_node *range) { return range->key + range->value; }
 
-static uint64_t padded(uint64_t size) { return round_up(size ? size : 1, EXTENT_ALIGNMENT); }
-
-/* Before `after`, or at the end if that is NULL. */
-static bool insert(extents *space, free_range *after, uint64_t begin, uint64_t end) {
-    free_range *range = malloc(sizeof *range);
+static bool insert(extents *space, uint64_t begin, uint64_t end) {
+    tree_node *range = malloc(sizeof *range);
     if (!range) return false;
-    *range = (free_range){.begin = begin, .end = end};
-    DL_PREPEND_ELEM(space->free, after, range);
+    *range = (tree_node){.key = begin, .value = end - begin};
+    tree_insert(&space->free, range);
     return true;
 }
 
-static void erase(extents *space, free_range *range) {
-    DL_DELETE(space->free, range);
+static void resize(extents *space, tree_node *range, uint64_t begin, uint64_t end) {
+    range->key = begin;
+    range->value = end - begin;
+    tree_revalue(range);
+    if (begin < end) return;
+    tree_remove(&space->free, range);
     free(range);
 }
 
 bool extents_init(extents *space, uint64_t size) {
     *space = (extents){.size = size};
-    return insert(space, NULL, 0, size);
+    return insert(space, 0, size);
 }
 
 void extents_destroy(extents *space) {
-    free_range *range, *next;
-    DL_FOREACH_SAFE (space->free, range, next) free(range);
-    space->free = NULL;
-}
-
-static bool cut(extents *space, free_range *range, uint64_t begin, uint64_t end) {
-    if (range->begin < begin && !insert(space, range, range->begin, begin)) return false;
-    range->begin = end;
-    if (range->begin == range->end) erase(space, range);
-    space->used += end - begin;
-    return true;
+    while (space->free) resize(space, space->free, 0, 0);
 }
 
 bool extents_take(extents *space, uint64_t size, uint64_t *offset) {
-    size = padded(size);
-    if (size > space->size - space->used) return false;
-    free_range *range;
-    DL_FOREACH (space->free, range) {
-        if (range->end - range->begin < size) continue;
-        *offset = range->begin;
-        return cut(space, range, range->begin, range->begin + size);
-    }
-    return false;
+    const tree_node *range = tree_first_worth(space->free, extent_bytes(size));
+    if (!range) return false;
+    *offset = range->key;
+    return extents_take_at(space, *offset, size);
 }
 
 bool extents_take_at(extents *space, uint64_t offset, uint64_t size) {
-    const uint64_t end = offset + padded(size);
-    free_range *range;
-    DL_FOREACH (space->free, range) {
-        if (range->begin <= offset && end <= range->end) return cut(space, range, offset, end);
-    }
-    return false;
+    const uint64_t end = offset + extent_bytes(size);
+    tree_node *range = tree_last_up_to(space->free, offset);
+    if (!range || end > end_of(range)) return false;
+    if (range->key == offset)
+        resize(space, range, end, end_of(range));
+    else if (end == end_of(range) || insert(space, end, end_of(range)))
+        resize(space, range, range->key, offset);
+    else
+        return false;
+    space->used += end - offset;
+    return true;
 }
 
 void extents_give_back(extents *space, uint64_t offset, uint64_t size) {
-    const uint64_t end = offset + padded(size);
+    uint64_t end = offset + extent_bytes(size);
     space->used -= end - offset;
-    free_range *before = NULL, *after = space->free;
-    for (; after && after->begin < end; after = after->next) before = after;
-    const bool joins_before = before && before->end == offset;
-    const bool joins_after = after && after->begin == end;
-    if (joins_before) before->end = joins_after ? after->end : end;
-    if (joins_before && joins_after)
-        erase(space, after);
-    else if (joins_after)
-        after->begin = offset;
-    else if (!joins_before)
-        insert(space, after, offset, end); /* without memory, it stays unused */
+    tree_node *before = tree_last_up_to(space->free, offset);
+    tree_node *after = tree_last_up_to(space->free, end);
+    if (before && end_of(before) != offset) before = NULL;
+    if (after && after->key != end) after = NULL;
+    if (after) {
+        end = end_of(after);
+        resize(space, after, before ? end : offset, end);
+    }
+    if (before) resize(space, before, before->key, end);
+    if (!before && !after) insert(space, offset, end); /* without memory, it stays unused */
 }

@@ -2,16 +2,18 @@
 #ifndef DECODED_DAEMON_MEMORY_EXTENTS_H
 #define DECODED_DAEMON_MEMORY_EXTENTS_H
 
+#include "daemon/memory/tree.h"
 #include "proto/layout.h"
-
-#include <stdbool.h>
-#include <stdint.h>
 
 enum { EXTENT_ALIGNMENT = 256 };
 
-/* Sizes are rounded up to EXTENT_ALIGNMENT, and 0 counts as 1. */
+/* What a range of that size takes. */
+static inline uint64_t extent_bytes(uint64_t size) {
+    return round_up(size ? size : 1, EXTENT_ALIGNMENT);
+}
+
 typedef struct extents {
-    struct free_range *free; /* sorted by offset */
+    tree_node *free; /* ranges: the key is the offset, and the value the size */
     uint64_t size, used;
 } extents;
 

@@ -6,6 +6,7 @@
 
 #include "daemon/config.h"
 #include "daemon/recovery/journal.h"
+#include "daemon/slices.h"
 #include "kernels/backend.h"
 
 #include <uthash.h>
@@ -22,6 +23,9 @@ typedef enum pool {
     POOL_TRANSFER, /* has limits of its own, and is left out of the counts of buffers and bytes */
     POOL_COUNT
 } pool;
+
+/* An account keeps its slabs on shelves: one for each pool, and four for mappable weights. */
+enum { SHELF_COUNT = POOL_COUNT + 4 };
 
 /* Set the first five fields, and leave the rest zero. */
 typedef struct heap {
@@ -44,14 +48,18 @@ typedef struct account {
     uint64_t id;    /* of the owner's record */
     bool unlimited; /* the limits for one client do not hold for it */
     bool closing;   /* the owner's record is gone */
+    bool unmapped;  /* its process is known to map nothing any more */
     /* Called when one of `slabs_releasing` is back. It may close the account. */
     void (*released)(void *context);
     void *context;
 
-    struct slab *slabs[POOL_COUNT];
+    struct slab *slabs[SHELF_COUNT];
     struct buffer *buffers;
+    struct mapping *mappings; /* a uthash table */
     uint64_t bytes, transfer_bytes, buffer_count, import_count;
     uint64_t slabs_releasing; /* its own, and others' that it let go of */
+    sliced emptying;
+    bool is_emptying;
     UT_hash_handle hh;
 } account;
 

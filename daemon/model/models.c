@@ -190,7 +190,7 @@ static void on_compiled(job *j) {
 static void make(uv_work_t *work) {
     model *m = model_of(work, work);
     dcd_error *error = &m->outcome;
-    error->code = buffer_realize(m->memory, NULL, error);
+    error->code = buffer_realize(m->memory, error);
     exit_if_device_lost(error->code, error);
     if (error->code == DCD_OK)
         error->code = build(m, -1, error);
@@ -251,7 +251,7 @@ static dcd_code restore_arena(model *m, const wire_value *record, dcd_error *err
     TRY(buffer_find(h, NULL, handle, &m->memory, error));
     m->memory->pins++;
     arena_lay_out(&m->plan, h, pages, sequences, &m->arena);
-    return buffer_check_range(m->memory, 0, m->arena.bytes, error);
+    return buffer_check_access(m->memory, NULL, 0, m->arena.bytes, error);
 }
 
 /* A failure ends the engine, which leaves every record as it is. */

@@ -1,6 +1,7 @@
 #include "daemon/session/clients.h"
 
 #include "daemon/log.h"
+#include "daemon/memory/emptying.h"
 #include "daemon/session/handover.h"
 #include "proto/nng/mend.h"
 #include "proto/wire/secret.h"
@@ -51,7 +52,9 @@ dcd_code client_identify(const client_table *t, const wire_value *message, clien
 
 static void on_process_exit(uv_poll_t *watch, int status, int events) {
     (void)status, (void)events;
-    client_close(watch->data, "its process exited");
+    client *c = watch->data;
+    c->account.unmapped = true;
+    client_close(c, "its process exited");
 }
 
 static void free_client(uv_handle_t *watch) {
@@ -68,9 +71,9 @@ static void settle(client *c) {
     if (!c->emptied) {
         c->emptied = true;
         t->events.emptied(t->events.context, c);
-        buffers_disown_all(&c->account);
-        slabs_forget_account(&c->account);
     }
+    if (!account_empty(&c->account)) return;
+    slabs_forget_account(&c->account);
     if (c->account.slabs_releasing > 0) return;
 
     if (c->farewell) exchange_answer(c->farewell, NULL, DCD_OK, NULL);
@@ -244,7 +247,7 @@ void client_close(client *c, const char *reason) {
     queue_close(&c->queue, &error);
     t->events.closing(t->events.context, c);
     /* Work in flight has pinned what it uses, but a barrier needs the client to itself. */
-    if (!c->queue.at_barrier) buffers_disown_all(&c->account);
+    if (!c->queue.at_barrier) account_empty(&c->account);
     c->close_job = (job){.kind = JOB_CLOSE_LANE, .lane = c->lane, .done = on_lane_closed};
     scheduler_submit(t->dispatcher->scheduler, &c->close_job);
 }

@@ -132,8 +132,9 @@ dcd_code request_outcome(request *r, dcd_error *error) {
 
 void request_resume(request *r) {
     dcd_error error;
+    r->deferred = false;
     const dcd_code code = r->then(r, &error);
-    if (!waits_for_memory(r, code)) request_finish(r, code, &error);
+    if (!r->deferred && !waits_for_memory(r, code)) request_finish(r, code, &error);
 }
 
 static void on_job_done(job *j) { request_resume((request *)((char *)j - offsetof(request, job))); }

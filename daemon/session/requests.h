@@ -97,7 +97,8 @@ struct request {
 /* ---- For handlers ---- */
 
 /* Each defers the request. When `r->job` or `in_background` (on a worker) is done, `then` runs on
- * the loop with its outcome in `r->job.error`, and what it returns finishes the request. */
+ * the loop with its outcome in `r->job.error`, and what it returns finishes the request, unless
+ * it defers it again. */
 void request_submit(request *r, job_kind kind, request_handler *then);
 void request_in_background(request *r, request_handler *in_background, request_handler *then);
 /* The outcome of the deferred part, copied to `error`. */

@@ -313,8 +313,11 @@ dcd_code dcd_publish_with_refusals(dcd_client *client, const char *const *names,
 
 /* A tensor. For a layer's name it answers DCD_NOT_FOUND, with the names of the layer's parts. */
 dcd_code dcd_lookup(dcd_client *client, const char *name, dcd_tensor *tensor, dcd_error *error);
-/* All of the names, or none. */
+/* All of the tensors and layers, or none. A layer goes whole: by its name, or by all its parts. */
 dcd_code dcd_remove(dcd_client *client, const char *const *names, size_t count, dcd_error *error);
+/* The same for every name that starts with one of the prefixes, each of which must match. */
+dcd_code dcd_remove_prefixes(dcd_client *client, const char *const *prefixes, size_t count,
+                             dcd_error *error);
 
 /* Later versions add fields at the end. */
 typedef struct dcd_entry {
