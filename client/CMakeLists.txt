@@ -16,18 +16,17 @@ target_link_libraries(safetensors PUBLIC proto PkgConfig::jansson)
 add_library(private_daemon STATIC ctl/private_daemon.c)
 target_link_libraries(private_daemon PUBLIC decoded_client wire)
 
-file(GLOB commands CONFIGURE_DEPENDS ctl/*.c)
+file(GLOB commands CONFIGURE_DEPENDS ctl/*.c ctl/bench/*.c)
 list(FILTER commands EXCLUDE REGEX private_daemon)
 add_executable(decodectl ${commands})
 target_include_directories(decodectl PRIVATE ${UTHASH_INCLUDE_DIR})
 target_link_libraries(decodectl PRIVATE decoded_client nvidia_survey private_daemon safetensors)
 
-target_sources(decodectl PRIVATE
-  ctl/bench/command.c ctl/bench/crew.c ctl/bench/direct.c ctl/bench/helpers.c ctl/bench/process.c
-  ctl/bench/chain.c ctl/bench/report.c ctl/bench/rows.c ctl/bench/served.c)
 target_link_libraries(decodectl PRIVATE kernels nng::nng) # for bench's baselines
 
 add_executable(example_gemv examples/gemv.c)
 target_link_libraries(example_gemv PRIVATE decoded_client)
+add_executable(example_step examples/step.c)
+target_link_libraries(example_step PRIVATE decoded_client)
 add_executable(example_in_process examples/in_process.c)
 target_link_libraries(example_in_process PRIVATE decoded_kernels)

@@ -83,25 +83,33 @@ static dcd_code reserve(int fd, uint64_t size, dcd_error *error) {
     return DCD_OK;
 }
 
-static dcd_code size_and_seal(int fd, uint64_t size, dcd_error *error) {
-    TRY(reserve(fd, size, error));
+static dcd_code size_and_seal(int fd, uint64_t size, bool reserved, dcd_error *error) {
+    if (reserved) TRY(reserve(fd, size, error));
     if (ftruncate(fd, (off_t)size) != 0) return fail_errno(error, "sizing a memfd");
     if (fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
         return fail_errno(error, "sealing a memfd");
     return DCD_OK;
 }
 
-dcd_code sealed_memfd_create(const char *name, uint64_t size, int *fd, dcd_error *error) {
+static dcd_code create(const char *name, uint64_t size, bool reserved, int *fd, dcd_error *error) {
     if (size == 0) return fail(error, DCD_BAD_ARGUMENT, "shared memory cannot have 0 bytes");
     const int created = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (created < 0) return fail_errno(error, "creating a memfd");
-    const dcd_code code = size_and_seal(created, size, error);
+    const dcd_code code = size_and_seal(created, size, reserved, error);
     if (code != DCD_OK) {
         close(created);
         return code;
     }
     *fd = created;
     return DCD_OK;
+}
+
+dcd_code sealed_memfd_create(const char *name, uint64_t size, int *fd, dcd_error *error) {
+    return create(name, size, true, fd, error);
+}
+
+dcd_code sparse_memfd_create(const char *name, uint64_t size, int *fd, dcd_error *error) {
+    return create(name, size, false, fd, error);
 }
 
 static dcd_code check_seals(int fd, dcd_error *error) {

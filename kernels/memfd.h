@@ -15,6 +15,8 @@ extern "C" {
 
 /* A zeroed, close-on-exec memfd whose size and seals can never change. `name` shows in /proc. */
 dcd_code sealed_memfd_create(const char *name, uint64_t size, int *fd, dcd_error *error);
+/* The same with no page reserved, for a file of which little is ever touched. */
+dcd_code sparse_memfd_create(const char *name, uint64_t size, int *fd, dcd_error *error);
 
 /* Maps the first `size` bytes, shared and writable; munmap undoes it. `fd` may come from anyone:
  * bad_argument unless it is a writable memfd of that size or more, sealed against shrinking. It

@@ -47,3 +47,13 @@ json_t *wire_to_json(const wire_value *value) {
         return json_null();
     }
 }
+
+dcd_code reply_to_json_text(const wire_value *reply, char **json, dcd_error *error) {
+    json_t *object = wire_to_json(reply);
+    json_object_del(object, "code");
+    const size_t size = json_dumpb(object, NULL, 0, JSON_COMPACT);
+    *json = size ? calloc(size + 1, 1) : NULL;
+    if (*json) json_dumpb(object, *json, size, JSON_COMPACT);
+    json_decref(object);
+    return *json ? DCD_OK : fail(error, DCD_OUT_OF_MEMORY, "no host memory for the reply");
+}

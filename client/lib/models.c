@@ -1,4 +1,5 @@
-/* Listing and removing models. */
+/* Listing, profiling and removing models. */
+#include "client/lib/json.h"
 #include "client/lib/request.h"
 #include "proto/wire/wire_model.h"
 
@@ -34,6 +35,22 @@ dcd_code dcd_model_list(dcd_client *client, const char *name, dcd_model_visitor 
         if (code == DCD_OK) code = visit_models(&request->reply.root, visit, context, error);
         dcd_request_free(request);
     }
+    return code;
+}
+
+dcd_code dcd_model_profile(dcd_client *client, const char *name, int again, char **json,
+                           dcd_error *error) {
+    REQUIRE(name);
+    REQUIRE(json);
+    *json = NULL;
+    dcd_request *request;
+    TRY(request_begin(client, "profile_model", &request, error));
+    wire_put_text(&request->message, "name", name);
+    wire_put_bool(&request->message, "again", again != 0);
+    dcd_code code = request_ask(request, error);
+    const wire_value *found = code == DCD_OK ? wire_find(&request->reply.root, "profile") : NULL;
+    if (found) code = reply_to_json_text(found, json, error);
+    dcd_request_free(request);
     return code;
 }
 

@@ -39,21 +39,11 @@ static dcd_code round_trip(nng_socket socket, const char *url, const dcd_options
                 "no reply from %s: %s", url, nng_strerror(status));
 }
 
-static dcd_code reply_to_text(const wire_value *reply, char **json, dcd_error *error) {
-    json_t *object = wire_to_json(reply);
-    json_object_del(object, "code");
-    const size_t size = json_dumpb(object, NULL, 0, JSON_COMPACT);
-    *json = size ? calloc(size + 1, 1) : NULL;
-    if (*json) json_dumpb(object, *json, size, JSON_COMPACT);
-    json_decref(object);
-    return *json ? DCD_OK : fail_no_memory(error);
-}
-
 static dcd_code read_reply(nng_msg *bytes, char **json, dcd_error *error) {
     wire_message reply;
     TRY(wire_parse(nng_msg_body(bytes), nng_msg_len(bytes), &reply, error));
     dcd_code code = wire_get_outcome(&reply.root, error);
-    if (code == DCD_OK && json) code = reply_to_text(&reply.root, json, error);
+    if (code == DCD_OK && json) code = reply_to_json_text(&reply.root, json, error);
     wire_release(&reply);
     return code;
 }

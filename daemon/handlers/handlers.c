@@ -50,6 +50,7 @@ const request_type request_types[] = {
     {"check_model", FIELDS("spec"), BARRIER, handle_check_model},
     {"add_model", FIELDS("spec pools calls logits"), FREEING, handle_add_model},
     {"models", FIELDS("name"), PIPELINED, handle_models},
+    {"profile_model", FIELDS("name again"), PIPELINED, handle_profile_model},
     {"remove_model", FIELDS("name"), FREEING, handle_remove_model},
     {"open", FIELDS("sequence model"), PIPELINED, handle_open},
     {"fork", FIELDS("sequence parent length"), PIPELINED, handle_fork},

@@ -21,6 +21,7 @@ typedef struct held_sequence {
 /* ---- model_requests.c ---- */
 
 request_handler handle_check_model, handle_add_model, handle_models, handle_remove_model;
+request_handler handle_profile_model;
 /* For a daemon that stops. */
 void models_remove_all(const services *s);
 

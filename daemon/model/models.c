@@ -75,6 +75,7 @@ dcd_model_spec model_spec(const model *m) {
 static void model_free(model *m) {
     batcher_destroy(&m->batcher);
     program_free((program *)m->step.program);
+    free(m->profile.calls);
     blueprint_free(&m->plan, m->payer);
     if (m->memory) buffer_unpin(m->memory, m->payer);
     if (m->slot >= 0) m->table->slots[m->slot] = NULL;

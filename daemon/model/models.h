@@ -30,6 +30,12 @@ typedef void model_callback(void *context, model *m, const dcd_error *error);
 
 typedef enum model_state { MODEL_COMING, MODEL_SERVING, MODEL_GOING } model_state;
 
+typedef struct model_profile {
+    enum { PROFILE_NONE, PROFILE_ASKED, PROFILE_RUNNING, PROFILE_MADE } state;
+    call_profile *calls;
+    dcd_sizes sizes;
+} model_profile;
+
 struct model {
     model_table *table;
     model_state state;
@@ -50,6 +56,7 @@ struct model {
         job job;
         model *model;
     } jobs[PASSES_IN_FLIGHT];
+    model_profile profile;
     usage usage;
     histogram first_token, next_token;
 
@@ -90,6 +97,8 @@ bool models_are_gone(const model_table *t);
 void model_choose_sizes(model *m);
 /* Starts what passes it can. Call it whenever a sequence has been given work, and now and then. */
 void model_run(model *m);
+/* Has the next pass profiled, unless one is being. */
+dcd_code model_ask_profile(model *m, dcd_error *error);
 void models_tick(model_table *t);
 
 #endif

@@ -3,6 +3,8 @@
 #include "daemon/log.h"
 #include "daemon/model/models.h"
 
+#include <stdlib.h>
+
 static void add_size(model *m, int32_t tokens, int32_t sequences) {
     m->sizes[m->step.size_count++] = (dcd_sizes){tokens, sequences};
 }
@@ -28,8 +30,24 @@ static dcd_sizes size_for(const model *m, const pass *p) {
     return *size;
 }
 
+dcd_code model_ask_profile(model *m, dcd_error *error) {
+    model_profile *p = &m->profile;
+    if (!p->calls) p->calls = calloc((size_t)m->step.program->count, sizeof *p->calls);
+    if (!p->calls) return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a profile");
+    if (p->state != PROFILE_RUNNING) p->state = PROFILE_ASKED;
+    return DCD_OK;
+}
+
+static void profile_if_asked(model *m, job *j) {
+    if (m->profile.state != PROFILE_ASKED) return;
+    m->profile.state = PROFILE_RUNNING;
+    m->profile.sizes = j->sizes;
+    j->profile = m->profile.calls;
+}
+
 static void on_pass_done(job *j) {
     model *m = ((struct pass_job *)j)->model;
+    if (j->profile) m->profile.state = j->error.code == DCD_OK ? PROFILE_MADE : PROFILE_NONE;
     if (j->error.code == DCD_OK) {
         const int part = (int)(m->batcher.landed % PASSES_IN_FLIGHT);
         batcher_land(&m->batcher, &m->traffic.parts[part].results, now_ns());
@@ -60,6 +78,7 @@ void model_run(model *m) {
                           .arrived_ns = now,
                           .done = on_pass_done};
         traffic_fill(&m->traffic, part, p, &next->job);
+        profile_if_asked(m, &next->job);
         scheduler_submit(m->table->scheduler, &next->job);
     }
 }

@@ -46,7 +46,7 @@ dcd_code transcripts_open(transcript_file *file, int fd, int32_t context, int32_
         (uint64_t)(context < UNREAD_SCORES ? context : UNREAD_SCORES) * sizeof(score);
     *file = (transcript_file){fd, NULL, round_up(body, ALIGNMENT), context, vocabulary, 0};
     const uint64_t size = body_offset(file, MAX_TRANSCRIPTS);
-    if (fd < 0) TRY(sealed_memfd_create("decoded-transcripts", size, &file->fd, error));
+    if (fd < 0) TRY(sparse_memfd_create("decoded-transcripts", size, &file->fd, error));
     void *memory =
         mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, file->fd, 0);
     if (memory == MAP_FAILED) return fail_errno(error, "cannot map the model's sequences");

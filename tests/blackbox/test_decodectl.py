@@ -135,6 +135,7 @@ def test_with_no_urls_the_daemon_and_its_clients_find_each_other(tmp_path_factor
             )
             stats = json.loads(run_alone("decodectl", "stats", "--json", **home).stdout)
             assert stats["ops"]["nvfp4_gemv"]["calls"] == 2
+            assert run_alone("example_step", **home).stdout == "16 16 16 0\n"
         finally:
             process.terminate()
     assert process.returncode == 0
@@ -159,9 +160,35 @@ def test_the_demo_checks_three_ops_and_cleans_up(tmp_path_factory):
 
 def test_bench_measures_its_rows_and_a_users_load(daemon):
     brief = ["bench", "--json", "--seconds", 0.05]
-    rows = json.loads(ctl(daemon, *brief, "nng", "doorbell", "merged8").stdout)
-    assert [row["name"] for row in rows] == ["serve/nng", "serve/doorbell", "serve/merged8"]
+    rows = json.loads(ctl(daemon, *brief, "nng", "doorbell", "layers", "merged8").stdout)
+    assert [row["name"] for row in rows] == [
+        "serve/nng",
+        "serve/doorbell",
+        "serve/layers",
+        "serve/merged8",
+    ]
     load = "--op gdn_decode --shape 1 --path call --clients 2 --depth 3".split()
     rows += json.loads(ctl(daemon, *brief, *load).stdout)
     assert all(0 < row["p50_us"] <= row["p99_us"] and row["calls_per_s"] > 0 for row in rows)
     assert "no row matches" in ctl(daemon, "bench", "sprint", status=1).stderr
+
+
+def test_bench_times_a_model_beside_its_floor_and_leaves_nothing(daemon):
+    words = ["bench", "--json", "--profile", "--seconds", 0.01, "model/tiny/*"]
+    rows = {row["name"].split("/")[-1]: row for row in json.loads(ctl(daemon, *words).stdout)}
+    assert len(rows) == 10 and all(row["us"] > 0 for row in rows.values())
+    for name in ["b1", "b8", "b32", "prefill", "b1_32k", "b8_processes", "b1_tcp"]:
+        ops = {each["op"]: each for each in rows[name]["profile"]}
+        assert rows[name]["floor_us"] > 0 and ops["experts"]["calls"] == 2
+        assert sum(each["bytes"] for each in rows[name]["profile"]) == rows[name]["bytes"]
+    assert rows["b1"]["experts"] == 3 < rows["b8"]["experts"] <= 17  # two routed and a shared one
+    cache_bytes = rows["b1_32k"]["bytes"] - rows["b1"]["bytes"]
+    assert 400 * 256 < cache_bytes < 700 * 256  # about 500 more tokens of 256 bytes
+    assert "bench" not in ctl(daemon, "model", "ls").stdout
+    assert "needs rows of a model" in ctl(daemon, "bench", "--profile", status=1).stderr
+
+
+@pytest.mark.skipif(BACKEND != "cpu", reason="a GPU would run it")
+def test_bench_skips_a_model_that_does_not_suit_the_back_end(daemon):
+    done = ctl(daemon, "bench", "--json", "model/glm*/b1")
+    assert json.loads(done.stdout) == [] and "skipped model/glm-4.7-flash" in done.stderr

@@ -77,7 +77,7 @@ inline const kernel_launch &implicit_arguments() { return *emulator_now.launch; 
 #define __builtin_amdgcn_workgroup_id_x() emulator_now.block[0]
 #define __builtin_amdgcn_workgroup_id_y() emulator_now.block[1]
 #define __builtin_amdgcn_s_barrier emulator_barrier
-#define __builtin_amdgcn_s_memrealtime() (__builtin_readcyclecounter() / 32)
+#define __builtin_amdgcn_s_memrealtime() (__builtin_ia32_rdtsc() / 32)
 
 // ---- Instructions of a whole wave ----
 

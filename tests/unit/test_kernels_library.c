@@ -42,7 +42,8 @@ static uint16_t attend(int width, int32_t second_page) {
                                     {"kv_lens", lengths, DCD_LAYOUT(DCD_I32, 2)},
                                     {"out", out, DCD_LAYOUT(DCD_BF16, 2, 1, 512)},
                                     {0}};
-    const dcd_setting options[] = {{"causal", "false", 0}, {"sm_scale", NULL, 0.5}, {0}};
+    const dcd_setting options[] = {
+        {"causal", "false", 0}, {DCD_CONSTANT_WEIGHTS, NULL, 1}, {"sm_scale", NULL, 0.5}, {0}};
     launch(&(dcd_kernel_call){"mla_decode", tensors, options});
     return out[1][0];
 }

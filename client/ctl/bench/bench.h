@@ -77,6 +77,17 @@ dcd_code open_same_device(const target *daemon, const backend **api, device_info
 dcd_code describe_target(target *daemon, dcd_error *error);
 /* Bodies for helper_start. The first two take a worker, and the third a target. */
 process_body publish_weights, serve_echo, run_private_daemon, run_mps;
+
+/* A private daemon like `like`, reached over loopback TCP with a token. */
+typedef struct tcp_target {
+    target target;
+    char token[33];
+} tcp_target;
+
+dcd_code tcp_target_start(const target *like, tcp_target *remote, process **helper,
+                          dcd_error *error);
+/* A new file that only this user can read. */
+dcd_code write_text(const char *file, const char *text, dcd_error *error);
 /* The name under which publish_weights put a tensor; the caller frees it. */
 char *published_name(const char *address, op_id op, int tensor);
 bool is_published(const load *l, int tensor);
@@ -104,9 +115,10 @@ dcd_code measure(const target *daemon, const load *measured, const load *backgro
 
 typedef struct report {
     json_t *list; /* NULL for a table */
-    int rows;
+    int rows, model_rows;
 } report;
 
+void print_device(const target *daemon);
 void report_row(report *r, const target *daemon, const char *name, const result *found);
 void report_end(report *r);
 
@@ -114,7 +126,7 @@ void report_end(report *r);
 
 void print_rows_help(void);
 dcd_code check_row_patterns(char *const *patterns, int count, dcd_error *error);
-/* The rows whose names match a pattern; all of them without one. */
+/* The rows whose names match a pattern; all of them without one. Both skip patterns for models. */
 dcd_code run_rows(const target *daemon, char *const *patterns, int count, double seconds, report *r,
                   dcd_error *error);
 

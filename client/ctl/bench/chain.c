@@ -84,7 +84,8 @@ static void add_call(chain *c, const char *op, const named *tensors) {
 static void add_layers(chain *c) {
     const int64_t heads = 2 * c->key_heads, values = heads * GDN_HEAD, channels = 2 * values;
     const int64_t gates_end = channels + values, width = gates_end + 2 * heads;
-    const unsigned weight = c->hidden == HIDDEN ? BF16_64TH : BF16_16TH; /* keeps x near 1 */
+    /* With no residual, it takes these sizes and a bounded gate to keep x near 1. */
+    const unsigned weight = c->hidden == HIDDEN ? BF16_64TH : BF16_16TH;
     const dcd_tensor in = drawn(c, DCD_LAYOUT(DCD_BF16, width, c->hidden), weight);
     const dcd_tensor back = drawn(c, DCD_LAYOUT(DCD_BF16, c->hidden, values), weight);
     const dcd_tensor taps = drawn(c, DCD_LAYOUT(DCD_BF16, channels, CONV_WIDTH), BF16_ONE);
@@ -109,6 +110,7 @@ static void add_layers(chain *c) {
              {"a", part(projected, gates_end + heads, DCD_LAYOUT(DCD_BF16, 1, heads))},
              {"a_log", decay}, {"dt_bias", decay}, {"norm_weight", norm}, {"out", normed},
              {"state", zeros(c, DCD_LAYOUT(DCD_F32, 2, heads, GDN_HEAD, GDN_HEAD))});
+        dcd_set_text(c->calls[c->count - 1], "activation", "sigmoid");
         CALL(c, "gemv", {"w", twin(c, back)},
              {"x", part(normed, 0, DCD_LAYOUT(DCD_BF16, 1, values))}, {"out", c->x});
     }

@@ -1,5 +1,5 @@
 /* decodectl bench: the standard rows, or one load described by flags. */
-#include "client/ctl/bench/bench.h"
+#include "client/ctl/bench/models.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -7,7 +7,8 @@
 
 /* clang-format off */
 enum {
-    JSON, SECONDS, OP, SHAPE, PATH, CLIENTS, DEPTH, CALLS, PRIORITY, HOST, PUBLISHED, BENCH_FLAGS,
+    JSON, SECONDS, PROFILE, MODEL, OP, SHAPE, PATH, CLIENTS, DEPTH, CALLS, PRIORITY, HOST,
+    PUBLISHED, BENCH_FLAGS,
 };
 /* clang-format on */
 enum { MAX_CLIENTS = 1024, MAX_SIZE = 1 << 24, MAX_SECONDS = 1000000 };
@@ -104,26 +105,45 @@ static dcd_code run_load(const target *daemon, load *l, double seconds, report *
     return DCD_OK;
 }
 
+static dcd_code check_rows(const invocation *given, const model_request *models, dcd_error *error) {
+    bool for_models = models->folder != NULL;
+    for (int i = 0; i < given->count; i++) for_models |= is_model_pattern(given->arguments[i]);
+    if (models->profile && !for_models)
+        return fail(error, DCD_BAD_ARGUMENT,
+                    "--profile needs rows of a model, such as 'model/*/b1'");
+    TRY(check_row_patterns(given->arguments, given->count, error));
+    return check_model_patterns(models, error);
+}
+
+static dcd_code run_all_rows(const target *daemon, const model_request *asked, report *r,
+                             dcd_error *error) {
+    if (asked->count > 0 || !asked->folder)
+        TRY(run_rows(daemon, asked->patterns, asked->count, asked->seconds, r, error));
+    return run_model_rows(daemon, asked, r, error);
+}
+
 static dcd_code run_bench(const invocation *given, dcd_error *error) {
     target daemon = {.url = given->url, .options = given->options};
     load custom = {0};
-    double seconds;
-    TRY(read_seconds(given->flags[SECONDS], &seconds, error));
+    model_request rows = {given->arguments, given->count, given->flags[MODEL],
+                          .profile = given->flags[PROFILE] != NULL};
+    TRY(read_seconds(given->flags[SECONDS], &rows.seconds, error));
     for (int i = OP + 1; i < BENCH_FLAGS && !given->flags[OP]; i++)
         if (given->flags[i]) return fail(error, DCD_BAD_ARGUMENT, "--%s needs --op", flag_name(i));
-    TRY(given->flags[OP] ? read_load(given, &custom, error)
-                         : check_row_patterns(given->arguments, given->count, error));
+    if (given->flags[OP] && (rows.profile || rows.folder))
+        return fail(error, DCD_BAD_ARGUMENT, "--profile and --model do not go with --op");
+    TRY(given->flags[OP] ? read_load(given, &custom, error) : check_rows(given, &rows, error));
     TRY(describe_target(&daemon, error));
     report r = {.list = given->flags[JSON] ? json_array() : NULL};
-    const dcd_code code =
-        custom.op ? run_load(&daemon, &custom, seconds, &r, error)
-                  : run_rows(&daemon, given->arguments, given->count, seconds, &r, error);
+    const dcd_code code = custom.op ? run_load(&daemon, &custom, rows.seconds, &r, error)
+                                    : run_all_rows(&daemon, &rows, &r, error);
     report_end(&r);
     return code;
 }
 
 static void print_more_help(void) {
     print_rows_help();
+    print_model_rows_help();
     puts("\nShapes:");
     for (const demo_op *op = demo_ops; op < demo_ops + DEMO_OPS; op++)
         printf("  %-22s%s\n", op_table[op->op].name, op->size_names);
@@ -143,6 +163,8 @@ const command bench_command = {
         {
             [JSON] = {"json", NULL, "print a JSON list"},
             [SECONDS] = {"seconds", "S", "how long to measure each row; default 1"},
+            [PROFILE] = {"profile", NULL, "show where the time of a model's pass goes, op by op"},
+            [MODEL] = {"model", "FOLDER", "time this config.json instead, as model/own/ROW"},
             [OP] = {"op", "NAME", "mla_decode, nvfp4_gemv or gdn_decode"},
             [SHAPE] = {"shape", "SIZES", "as above; default as in decodectl demo"},
             [PATH] = {"path", "NAME", "doorbell (default), call, step or stream"},

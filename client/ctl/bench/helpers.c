@@ -5,6 +5,7 @@
 
 #include <fcntl.h>
 #include <ftw.h>
+#include <netinet/in.h>
 #include <nng/nng.h>
 #include <nng/protocol/reqrep0/rep.h>
 #include <pthread.h>
@@ -113,16 +114,76 @@ dcd_code serve_echo(process *self, void *context, dcd_error *error) {
 
 /* ---- A daemon and an MPS server of our own ---- */
 
-dcd_code run_private_daemon(process *self, void *context, dcd_error *error) {
-    const target *like = context;
-    const char *const flags[] = {"--backend", like->backend, "--device", "0", NULL};
-    private_daemon daemon;
+/* `more` has up to four flags, and ends with NULL. */
+static dcd_code start_like(const target *like, const char *const *more, private_daemon *daemon,
+                           dcd_error *error) {
+    const char *flags[9] = {"--backend", like->backend, "--device", "0"};
+    for (int i = 0; more[i]; i++) flags[4 + i] = more[i];
     setenv("CUDA_VISIBLE_DEVICES", like->uuid, 1);
-    TRY(private_daemon_start(&daemon, flags, error));
-    self->text = daemon.url;
+    return private_daemon_start(daemon, flags, error);
+}
+
+static dcd_code hold_daemon(process *self, private_daemon *daemon, dcd_error *error) {
     helper_hold(self);
-    if (private_daemon_stop(&daemon)) return DCD_OK;
+    if (private_daemon_stop(daemon)) return DCD_OK;
     return fail(error, DCD_IO, "the private daemon did not shut down cleanly");
+}
+
+dcd_code run_private_daemon(process *self, void *context, dcd_error *error) {
+    private_daemon daemon;
+    TRY(start_like(context, (const char *const[]){NULL}, &daemon, error));
+    self->text = daemon.url;
+    return hold_daemon(self, &daemon, error);
+}
+
+dcd_code write_text(const char *file, const char *text, dcd_error *error) {
+    int fd = open(file, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+    const dcd_code code = fd >= 0 && dprintf(fd, "%s", text) == (int)strlen(text)
+                              ? DCD_OK
+                              : fail_errno(error, "cannot write %s", file);
+    close_fd(&fd);
+    return code;
+}
+
+static dcd_code find_port(url_text *url, dcd_error *error) {
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    socklen_t size = sizeof address;
+    int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    const bool found = fd >= 0 && bind(fd, (struct sockaddr *)&address, size) == 0 &&
+                       getsockname(fd, (struct sockaddr *)&address, &size) == 0;
+    const dcd_code code = found ? DCD_OK : fail_errno(error, "cannot find a free port");
+    close_fd(&fd);
+    snprintf(url->text, sizeof url->text, "tcp://127.0.0.1:%d", ntohs(address.sin_port));
+    return code;
+}
+
+static dcd_code run_tcp_daemon(process *self, void *context, dcd_error *error) {
+    const tcp_target *remote = context;
+    char folder[] = "/tmp/decoded-bench-XXXXXX";
+    TRY(find_port(&self->text, error));
+    if (!mkdtemp(folder)) return fail_errno(error, "cannot make a folder in /tmp");
+    char *file = format_text("%s/token", folder);
+    const char *const flags[] = {"--listen", self->text.text, "--token-file", file, NULL};
+    private_daemon daemon;
+    dcd_code code = write_text(file, remote->token, error);
+    if (code == DCD_OK) code = start_like(&remote->target, flags, &daemon, error);
+    if (code == DCD_OK) code = hold_daemon(self, &daemon, error);
+    unlink(file);
+    rmdir(folder);
+    free(file);
+    return code;
+}
+
+dcd_code tcp_target_start(const target *like, tcp_target *remote, process **helper,
+                          dcd_error *error) {
+    unsigned long long secret[2];
+    if (getentropy(secret, sizeof secret) != 0) return fail_errno(error, "cannot make a token");
+    remote->target = *like;
+    snprintf(remote->token, sizeof remote->token, "%016llx%016llx", secret[0], secret[1]);
+    TRY(helper_start(run_tcp_daemon, remote, helper, error));
+    remote->target.url = (*helper)->text.text;
+    remote->target.options.auth = remote->token;
+    return DCD_OK;
 }
 
 /* Runs MPS's control program on `input`, and says whether it succeeded. */

@@ -22,13 +22,18 @@ static json_t *to_json(const char *name, const result *found) {
     return row;
 }
 
-static void print_heading(const target *daemon) {
+void print_device(const target *daemon) {
     fputs("Back end ", stdout);
     print_safely(stdout, daemon->backend);
     fputs(", on ", stdout);
     print_safely(stdout, daemon->device);
-    printf(". Times are microseconds.\n\n%-31s%18s%18s%18s%18s\n%-21s%10s", "", "total", "queue",
-           "GPU", "transport", "", "calls/s");
+    puts(". Times are microseconds.\n");
+}
+
+static void print_heading(const target *daemon) {
+    print_device(daemon);
+    printf("%-31s%18s%18s%18s%18s\n%-21s%10s", "", "total", "queue", "GPU", "transport", "",
+           "calls/s");
     for (int part = 0; part < PARTS; part++) printf("%9s%9s", "p50", "p99");
     putchar('\n');
 }

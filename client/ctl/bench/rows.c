@@ -1,6 +1,6 @@
 /* The standard rows. Those that compare life with and without MPS must decide that for the daemon
  * too, so they get a private one. */
-#include "client/ctl/bench/bench.h"
+#include "client/ctl/bench/models.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
@@ -76,7 +76,7 @@ dcd_code check_row_patterns(char *const *patterns, int count, dcd_error *error) 
     for (int i = 0; i < count; i++) {
         const row *r = rows;
         while (r < rows + COUNT_OF(rows) && !matches(r, patterns[i])) r++;
-        if (r == rows + COUNT_OF(rows))
+        if (r == rows + COUNT_OF(rows) && !is_model_pattern(patterns[i]))
             return fail(error, DCD_BAD_ARGUMENT, "no row matches '%s'; see --help", patterns[i]);
     }
     return DCD_OK;

@@ -29,6 +29,12 @@ dcd_code dcd_model_list(dcd_client *client, const char *name, dcd_model_visitor 
  * DCD_NOT_FOUND, and must still be closed. */
 dcd_code dcd_model_remove(dcd_client *client, const char *name, dcd_error *error);
 
+/* For whoever could remove the model. With `again`, its next pass is timed call by call, which
+ * takes some milliseconds more. Without, `*json` gets that profile, to be given to dcd_stats_free,
+ * or NULL until there is one. docs/model-benchmarks.md has its fields. */
+dcd_code dcd_model_profile(dcd_client *client, const char *name, int again, char **json,
+                           dcd_error *error);
+
 /* ---- Sequences ---- */
 
 /* A list of tokens, and the model's cache of them. It is its client's alone, and for one thread at

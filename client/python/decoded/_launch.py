@@ -12,6 +12,7 @@ from ._native import kernels as lib
 
 _lock = threading.Lock()
 opened: dict[tuple[str, int], ctypes.c_void_p] = {}  # by back end and device
+promises: set[bytes] = set()  # options that every call gets, as flags
 
 
 def open_kernels(backend: str, device: int) -> ctypes.c_void_p:
@@ -38,6 +39,7 @@ def describe(bound: Binding) -> _native.KernelCall:
         else _native.Setting(name.encode(), None, value)
         for name, value in bound.options.items()
     ]
+    options += [_native.Setting(name, None, 1) for name in promises]
     return _native.KernelCall(
         bound.op.encode(),
         (_native.Argument * (len(tensors) + 1))(*tensors),

@@ -37,6 +37,11 @@ class _InProcess(Ops):
         return _torch_ops.call(op, outputs, arguments)
 
 
+def promise_constant_weights(promised: bool = True) -> None:
+    """Lets later ops load their weights early, since no kernel before them writes those."""
+    (_launch.promises.add if promised else _launch.promises.discard)(b"constant_weights")
+
+
 def synchronize() -> None:
     """Waits for the GPU, and raises BadIndex if any op or graph met one since the last time."""
     for (backend, device), kernels in list(_launch.opened.items()):
