@@ -1,4 +1,4 @@
-/* decodectl demo: the three main ops through a daemon, checked and timed. */
+/* decodectl demo: the three main ops through a daemon, checked and timed, and then a model. */
 #include "client/ctl/demo.h"
 
 #include "client/ctl/private_daemon.h"
@@ -105,7 +105,8 @@ static dcd_code show_all(stage *on, dcd_error *error) {
 static dcd_code show_at(const char *url, const dcd_options *options, dcd_error *error) {
     stage on = {0};
     TRY(dcd_connect(url, options, &on.client, error));
-    const dcd_code code = show_all(&on, error);
+    dcd_code code = show_all(&on, error);
+    if (code == DCD_OK) code = demo_model(on.client, url, options, error);
     dcd_doorbell_close(on.doorbell);
     dcd_close(on.client);
     return code;
@@ -138,7 +139,7 @@ static dcd_code run_demo(const invocation *given, dcd_error *error) {
 const command demo_command = {
     .name = "demo",
     .usage = "",
-    .summary = "Run, check and time the three main ops",
+    .summary = "Check and time three ops, and generate from a small model",
     .details = "Starts a private daemon, unless --url names one, and removes it afterwards.",
     .flags = {[DEMO_BACKEND] = {"backend", "NAME", "of the private daemon; default auto"}},
     .run = run_demo,

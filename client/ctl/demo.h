@@ -41,4 +41,8 @@ dcd_code scene_upload(dcd_client *client, const op_tensor *host, dcd_memory memo
 /* device_error unless `worst`, from the op's `error`, is within the limit. */
 dcd_code demo_verdict(const demo_op *demo, double worst, dcd_error *error);
 
+/* Adds a model through `client`, generates from it with others, and removes it. */
+dcd_code demo_model(dcd_client *client, const char *url, const dcd_options *options,
+                    dcd_error *error);
+
 #endif

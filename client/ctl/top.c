@@ -70,8 +70,8 @@ typedef struct activity {
     double calls, errors, bytes, gpu_ns, queue_ns, runs;
 } activity;
 
-static double runs_of(json_t *usage) {
-    const json_t *buckets = value_at(usage, "gpu_time.buckets");
+static double count_of(json_t *usage, const char *histogram) {
+    const json_t *buckets = value_at(value_at(usage, histogram), "buckets");
     double sum = 0;
     for (size_t i = 0; i < json_array_size(buckets); i++)
         sum += json_number_value(json_array_get(buckets, i));
@@ -89,7 +89,7 @@ static activity activity_of(json_t *now, json_t *before) {
                       growth(now, before, "bytes"),
                       growth(now, before, "gpu_time.sum_ns"),
                       growth(now, before, "queue_time.sum_ns"),
-                      runs_of(now) - runs_of(before)};
+                      count_of(now, "gpu_time") - count_of(before, "gpu_time")};
 }
 
 typedef struct screen {
@@ -170,6 +170,35 @@ static void put_clients(screen *s, json_t *now, json_t *before) {
     free(rows);
 }
 
+static double mean_ms(json_t *now, json_t *before, const char *histogram) {
+    const double ns = growth(value_at(now, histogram), value_at(before, histogram), "sum_ns");
+    return ns / 1e6 / fmax(count_of(now, histogram) - count_of(before, histogram), 1);
+}
+
+static double percent_used(json_t *model, const char *used, const char *all) {
+    return 100 * (double)number_at(model, used) / fmax((double)number_at(model, all), 1);
+}
+
+static void put_models(screen *s, json_t *models, json_t *earlier) {
+    if (json_object_size(models) == 0) return;
+    put_line(s, "%s", "");
+    put_line(s, "%9s %8s %9s %8s %6s %6s %6s %7s  MODEL", "TOKENS/S", "READ/S", "FIRST ms",
+             "NEXT ms", "BATCH", "PAGES%", "SLOTS%", "WAITING");
+    const char *name;
+    json_t *now;
+    json_object_foreach (models, name, now) {
+        json_t *before = json_object_get(earlier, name);
+        if (number_at(before, "passes") > number_at(now, "passes")) before = NULL; /* a new one */
+        put_line(s, "%9.0f %8.0f %9.1f %8.2f %6.1f %6.1f %6.1f %7" PRIu64 "  %s",
+                 growth(now, before, "tokens_generated") / s->seconds,
+                 growth(now, before, "tokens_read") / s->seconds,
+                 mean_ms(now, before, "first_token_time"), mean_ms(now, before, "next_token_time"),
+                 growth(now, before, "batched") / fmax(growth(now, before, "passes"), 1),
+                 percent_used(now, "pages_used", "pages"), percent_used(now, "slots_used", "slots"),
+                 number_at(now, "waiting"), name);
+    }
+}
+
 static void put_frame(screen *s, json_t *now, json_t *before) {
     if (number_at(now, "engine_pid") != number_at(before, "engine_pid")) before = NULL;
     s->seconds = json_number_value(value_at(now, "uptime_s")) -
@@ -183,6 +212,7 @@ static void put_frame(screen *s, json_t *now, json_t *before) {
              size_to_text(number_at(now, "limits.memory_bytes")).text,
              size_to_text(number_at(now, "memory.published_bytes")).text,
              size_to_text(number_at(now, "memory.host_bytes")).text, s->seconds);
+    put_models(s, value_at(now, "models"), value_at(before, "models"));
     put_heading(s, "OP", "");
     const char *name;
     json_t *usage;
@@ -232,7 +262,7 @@ static dcd_code run_top(const invocation *given, dcd_error *error) {
 const command top_command = {
     .name = "top",
     .usage = "",
-    .summary = "Watch the work of each op and client",
+    .summary = "Watch the work of each model, op and client",
     .details =
         "The first frame covers the engine's whole life. Times are means. Launches overlap,\n"
         "so GPU% can add up to more than 100. Ctrl-C ends it.",

@@ -1,5 +1,7 @@
 #include "daemon/admin/metrics.h"
 
+#include "daemon/admin/model_figures.h"
+
 #include <inttypes.h>
 
 enum { MAX_NAMES = 64 };
@@ -23,7 +25,7 @@ static const struct {
 
 /* As a label's value: escaped, and valid UTF-8. */
 typedef struct label {
-    char text[2 * sizeof((device_info *)0)->name];
+    char text[2 * DCD_MAX_MODEL_NAME + 1]; /* the longest that there is */
 } label;
 
 /* A process has one engine. */
@@ -162,17 +164,17 @@ static void put_device_work(page *p, const device_stats *stats) {
     single(p, "doorbell_runs_total", count_of(&stats->doorbell_runs), "Steps run by doorbell.");
 }
 
-static void put_histogram(const page *p, const char *op, const histogram *h) {
+static void put_histogram(const page *p, const char *key, const char *text, const histogram *h) {
     uint64_t count = 0;
     for (int i = 0; i < HISTOGRAM_BUCKETS; i++) {
         char bound[32] = "+Inf";
         if (i + 1 < HISTOGRAM_BUCKETS) snprintf(bound, sizeof bound, "%.9g", (1 << i) / 1e6);
         count += count_of(&h->buckets[i]);
-        fprintf(p->out, "decoded_%s_bucket{op=\"%s\",le=\"%s\"} %" PRIu64 "\n", p->metric, op,
-                bound, count);
+        fprintf(p->out, "decoded_%s_bucket{%s=\"%s\",le=\"%s\"} %" PRIu64 "\n", p->metric, key,
+                text, bound, count);
     }
-    seconds(p, "_sum", "op", op, count_of(&h->sum_ns));
-    fprintf(p->out, "decoded_%s_count{op=\"%s\"} %" PRIu64 "\n", p->metric, op, count);
+    seconds(p, "_sum", key, text, count_of(&h->sum_ns));
+    fprintf(p->out, "decoded_%s_count{%s=\"%s\"} %" PRIu64 "\n", p->metric, key, text, count);
 }
 
 static void put_ops(page *p, const usage *ops) {
@@ -183,9 +185,9 @@ static void put_ops(page *p, const usage *ops) {
     for (int op = 0; op < OP_COUNT; op++)
         sample(p, "op", op_table[op].name, count_of(&ops[op].bytes));
     begin_typed(p, "op_queue_seconds", "histogram", "Time from arrival to launch.");
-    for (int op = 0; op < OP_COUNT; op++) put_histogram(p, op_table[op].name, &ops[op].queue);
+    for (int op = 0; op < OP_COUNT; op++) put_histogram(p, "op", op_table[op].name, &ops[op].queue);
     begin_typed(p, "op_gpu_seconds", "histogram", "Time from launch to completion.");
-    for (int op = 0; op < OP_COUNT; op++) put_histogram(p, op_table[op].name, &ops[op].gpu);
+    for (int op = 0; op < OP_COUNT; op++) put_histogram(p, "op", op_table[op].name, &ops[op].gpu);
     begin(p, "op_errors_total", "Calls that failed, by code.");
     for (int op = 0; op < OP_COUNT; op++)
         for (int code = DCD_OK + 1; code < CODE_COUNT; code++)
@@ -193,6 +195,33 @@ static void put_ops(page *p, const usage *ops) {
                 fprintf(p->out, "decoded_%s{op=\"%s\",code=\"%s\"} %" PRIu64 "\n", p->metric,
                         op_table[op].name, dcd_code_name((dcd_code)code),
                         count_of(&ops[op].errors[code]));
+}
+
+static void put_models(page *p, const model_table *table) {
+    const model *models[MAX_MODELS];
+    model_figures of[MAX_MODELS];
+    int count = 0;
+    for (const model *m = models_next(table, NULL); m; m = models_next(table, m)) {
+        of[count] = figures_of_model(m);
+        models[count++] = m;
+    }
+    if (count == 0) return;
+    for (int i = 0; i < MODEL_FIGURES; i++) {
+        const model_figure *figure = &of[0].each[i];
+        char metric[64];
+        snprintf(metric, sizeof metric, "model_%s%s", figure->name,
+                 figure->only_rises ? "_total" : "");
+        begin(p, metric, figure->help);
+        for (int k = 0; k < count; k++)
+            sample(p, "model", label_of(models[k]->plan.spec.name).text, of[k].each[i].value);
+    }
+    begin_typed(p, "model_first_token_seconds", "histogram", "From a request to its first token.");
+    for (int k = 0; k < count; k++)
+        put_histogram(p, "model", label_of(models[k]->plan.spec.name).text,
+                      &models[k]->first_token);
+    begin_typed(p, "model_next_token_seconds", "histogram", "Between a generation's tokens.");
+    for (int k = 0; k < count; k++)
+        put_histogram(p, "model", label_of(models[k]->plan.spec.name).text, &models[k]->next_token);
 }
 
 static void put_clients(page *p, const services *s) {
@@ -220,6 +249,7 @@ static http_status serve(void *context, const char *path, FILE *body) {
         put_memory(&p, s);
         put_device_work(&p, s->device_stats);
         put_ops(&p, s->device_stats->ops);
+        put_models(&p, s->models);
         put_clients(&p, s);
         return HTTP_OK;
     }

@@ -1,5 +1,7 @@
 #include "daemon/admin/stats.h"
 
+#include "daemon/admin/model_figures.h"
+#include "daemon/handlers/sequences.h"
 #include "daemon/handlers/steps.h"
 #include "daemon/host.h"
 #include "daemon/session/gate.h"
@@ -50,8 +52,20 @@ static void put_client(wire_writer *reply, const client *c) {
     wire_put_uint(reply, "imports", c->account.import_count);
     wire_put_uint(reply, "steps", steps_count(c));
     wire_put_uint(reply, "doorbells", c->holdings->bell_count);
+    wire_put_uint(reply, "sequences", HASH_COUNT(c->holdings->sequences));
     wire_put_uint(reply, "queued", c->queue.waiting + c->queue.active);
     put_usage(reply, &c->usage);
+    wire_close(reply);
+}
+
+static void put_model(wire_writer *reply, const model *m) {
+    const model_figures figures = figures_of_model(m);
+    wire_open_map(reply, m->plan.spec.name);
+    for (int i = 0; i < MODEL_FIGURES; i++)
+        wire_put_uint(reply, figures.each[i].name, figures.each[i].value);
+    put_histogram(reply, "first_token_time", &m->first_token);
+    put_histogram(reply, "next_token_time", &m->next_token);
+    put_usage(reply, &m->usage);
     wire_close(reply);
 }
 
@@ -116,6 +130,10 @@ static dcd_code handle_stats(const overview *view, const wire_value *fields, wir
     put_memory(s, reply);
     put_errors(reply, view->errors);
     put_device_work(s->device_stats, reply);
+    wire_open_map(reply, "models");
+    for (const model *m = models_next(s->models, NULL); m; m = models_next(s->models, m))
+        put_model(reply, m);
+    wire_close(reply);
     wire_open_list(reply, "clients");
     for (const client *c = s->clients->by_id; c; c = c->hh.next) put_client(reply, c);
     wire_close(reply);

@@ -9,8 +9,11 @@ enum {
     /* By default a pool has no more than this, and where memory is short no less. */
     MOST_POOL_TOKENS = 1 << 20,
     LEAST_POOL_TOKENS = 4096,
+    LEAST_POOL_SEQUENCES = 8,
 };
-#define GIB 0x1p30
+/* On the CPU the memory is the whole machine's, and passes are too slow to fill a large pool. */
+#define CPU_BUDGET (UINT64_C(128) << 20)
+#define CPU_MOST (UINT64_C(1) << 30)
 
 /* A pass of 512 tokens takes a GPU a few decoding passes' time. The CPU is bound by arithmetic. */
 static const geometry gpu_passes = {
@@ -67,7 +70,7 @@ static uint64_t free_bytes(const heap *h) {
 
 /* So that a second model, or other work, still finds room. */
 static uint64_t default_budget(const heap *h) {
-    return smaller(free_bytes(h) / 2, is_cpu_backend(h->api) ? (uint64_t)GIB : UINT64_MAX);
+    return smaller(free_bytes(h) / 2, is_cpu_backend(h->api) ? CPU_BUDGET : UINT64_MAX);
 }
 
 static uint64_t pages_of(const blueprint *plan, uint64_t tokens) {
@@ -78,7 +81,9 @@ static int32_t choose_sequences(const blueprint *plan, const heap *h) {
     if (plan->spec.pool_sequences) return plan->spec.pool_sequences;
     if (h->settings->pool_sequences) return (int32_t)h->settings->pool_sequences;
     const uint64_t each = plan->slot_bytes + 3 * sizeof(float) * (uint64_t)plan->spec.vocabulary;
-    return (int32_t)smaller(at_least(default_budget(h) / 3 / each, 1), MAX_PASS_ROWS);
+    const uint64_t fewest = smaller(LEAST_POOL_SEQUENCES, at_least(free_bytes(h) / 3 / each, 1));
+    return (int32_t)smaller(at_least(default_budget(h) / 3 / each, fewest),
+                            2 * (uint64_t)passes_on(h).rows);
 }
 
 /* `taken` is the arena's size with no pages. A whole context comes before leaving room. */
@@ -88,10 +93,12 @@ static int32_t choose_pages(const blueprint *plan, const heap *h, uint64_t taken
         return (int32_t)pages_of(plan, given ? given : h->settings->pool_tokens);
     const uint64_t context = pages_of(plan, (uint64_t)plan->spec.context);
     const uint64_t each = at_least(plan->page_bytes, 1);
-    const uint64_t budget = default_budget(h), all = free_bytes(h) / 10 * 9;
+    const uint64_t budget = default_budget(h);
+    const uint64_t all =
+        smaller(free_bytes(h) / 10 * 9, is_cpu_backend(h->api) ? CPU_MOST : UINT64_MAX);
     const uint64_t modest =
         smaller((budget - smaller(taken, budget)) / each,
-                smaller(MAX_PASS_ROWS * context, pages_of(plan, MOST_POOL_TOKENS)));
+                smaller((uint64_t)passes_on(h).rows * context, pages_of(plan, MOST_POOL_TOKENS)));
     const uint64_t whole = smaller((all - smaller(taken, all)) / each, context);
     return (int32_t)at_least(at_least(modest, whole),
                              smaller(context, pages_of(plan, LEAST_POOL_TOKENS)));

@@ -36,7 +36,7 @@ typedef struct tenant {
     int weight, sequences;
     double served; /* tokens over weight, beyond those of the client that is furthest behind */
     double held;   /* this and the rest are worked out for each pass */
-    int queued;
+    int admitted, queued;
     bool refused, backlogged, in_pass;
     UT_hash_handle hh;
 } tenant;
@@ -99,7 +99,7 @@ typedef struct pass_results {
 
 typedef struct batcher_counts {
     uint64_t passes, batched; /* the second sums the passes' sequences */
-    uint64_t tokens_read, tokens_generated, set_aside;
+    uint64_t tokens_read, tokens_generated, set_aside, failures;
 } batcher_counts;
 
 typedef struct batcher_hooks {

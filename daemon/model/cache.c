@@ -84,7 +84,7 @@ static void unfollow(sequence *s) {
 }
 
 void cache_inherit(batcher *b, sequence *heir, sequence *parent, int32_t length) {
-    int32_t common = length - 1;
+    int32_t common = most(length - 1, 0);
     if (parent->leader) {
         length = common = least(common, parent->common);
         parent = parent->leader;

@@ -4,6 +4,10 @@
 
 #include "daemon/model/batcher.h"
 
+/* A sequence that has waited so long for a mask or a reader counts as idle, and one that has waited
+ * so long for room is overtaken no more. */
+#define PATIENCE_NS 1000000000U
+
 typedef struct candidate {
     sequence *sequence;
     double rank;

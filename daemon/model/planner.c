@@ -13,6 +13,7 @@ typedef struct budget {
     int32_t short_tokens, long_tokens; /* left for each kind of prompt */
     int32_t tables;
     bool pool_is_full;
+    int barred_weight; /* no newcomer of this weight or less is admitted */
 } budget;
 
 /* The first result that may not be planned yet. */
@@ -62,7 +63,7 @@ static size_t gather_candidates(batcher *b) {
         const int32_t tokens = tokens_wanted(b, s);
         if (tokens > 0)
             b->candidates[count++] =
-                (candidate){s, a->served + (double)a->queued++ / a->weight, tokens};
+                (candidate){s, a->served + (double)++a->queued / a->weight, tokens};
     }
     qsort(b->candidates, count, sizeof *b->candidates, by_rank);
     return count;
@@ -105,13 +106,16 @@ static int32_t rows_left(const batcher *b, const pass *p, const sequence *s, con
     return s->seat == NONE && turn_tables(&h->turn) > left->tables ? 0 : rows;
 }
 
-/* Once the pool has refused someone, those behind it may not take what becomes free, or a long
- * prompt could wait for ever. */
+/* Once the pool has refused someone, only a client with nothing in it may overtake. Even that ends
+ * when such a client has itself waited long, or a long prompt could wait for ever. */
 static bool find_room(batcher *b, sequence *s, int32_t end, budget *left, uint64_t now) {
-    if (!s->admitted && (s->tenant->refused || (left->pool_is_full && s->tenant->held > 0)))
-        return false;
+    tenant *t = s->tenant;
+    const bool barred =
+        t->refused || (left->pool_is_full && t->held > 0) || t->weight <= left->barred_weight;
+    if (barred && !s->admitted) return false;
     if (make_room(b, s, end, now)) return true;
-    s->tenant->refused = left->pool_is_full = true;
+    t->refused = left->pool_is_full = true;
+    if (t->held == 0 && now - s->progress_ns > PATIENCE_NS) left->barred_weight = t->weight;
     return false;
 }
 
@@ -163,12 +167,15 @@ static void consider(batcher *b, pass *p, const candidate *c, budget *left, uint
     s->tenant->backlogged |= count < c->tokens;
 }
 
-/* What a client gets while nobody else goes short is not held against it later. */
-static void level_tenants(batcher *b) {
+/* What a client gets while nobody else goes short is not held against it later. While others only
+ * wait for room, a little is, so that their turn comes whatever their weight. */
+static void level_tenants(batcher *b, bool pool_is_full) {
     double behind = INFINITY;
-    for (const tenant *a = b->tenants; a; a = a->hh.next)
-        if (a->backlogged) behind = fmin(behind, a->served);
-    for (tenant *a = b->tenants; a; a = a->hh.next) a->served = fmax(a->served - behind, 0);
+    for (const tenant *t = b->tenants; t; t = t->hh.next)
+        if (t->backlogged) behind = fmin(behind, t->served);
+    for (tenant *t = b->tenants; t; t = t->hh.next)
+        t->served = pool_is_full && isinf(behind) ? fmin(t->served, b->shape.piece_tokens)
+                                                  : fmax(t->served - behind, 0);
 }
 
 /* This also keeps a sequence in the same row from pass to pass. */
@@ -189,7 +196,7 @@ const pass *batcher_plan(batcher *b, uint64_t now) {
     const uint64_t set_aside = b->counts.set_aside;
     for (size_t i = 0; i < count; i++) consider(b, p, &b->candidates[i], &left, now);
     if (p->piece_count == 0) return b->counts.set_aside == set_aside ? NULL : batcher_plan(b, now);
-    level_tenants(b);
+    level_tenants(b, left.pool_is_full);
     qsort(p->pieces, (size_t)p->piece_count, sizeof *p->pieces, by_seat);
     for (int32_t i = 0; i < p->piece_count; i++) {
         followers_serve(b, p->pieces[i].sequence);

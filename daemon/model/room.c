@@ -9,8 +9,6 @@
 #include <math.h>
 #include <utlist.h>
 
-/* A sequence that has waited so long for a mask or a reader counts as idle. */
-#define PATIENCE_NS 1000000000U
 /* Less would let two clients take the pool from each other by turns. */
 #define UNFAIR_RATIO 2.0
 
@@ -31,10 +29,11 @@ static double share_of(const batcher *b, const tenant *a, int32_t pages) {
 /* Sets each tenant's share of the pool, and counts the admitted sequences that will go on. */
 static int32_t survey(batcher *b, uint64_t now) {
     int32_t running = 0;
-    for (tenant *a = b->tenants; a; a = a->hh.next) a->held = 0;
+    for (tenant *a = b->tenants; a; a = a->hh.next) a->held = a->admitted = 0;
     for (const sequence *s = b->active; s; s = s->next) {
         if (!s->admitted) continue;
         s->tenant->held += share_of(b, s->tenant, s->page_count);
+        s->tenant->admitted++;
         running += !is_stalled(s, now);
     }
     return running;
@@ -62,9 +61,13 @@ static sequence *idle_victim(const batcher *b, bool any, uint64_t now) {
     return NULL;
 }
 
+/* A client's only sequence counts for nothing, so that the oldest of those always gets to its end.
+ */
+static double excess(const tenant *t) { return t->admitted > 1 ? t->held : 0; }
+
 static bool gives_way_before(const sequence *a, const sequence *b) {
     if (a->admitted != b->admitted) return b->admitted;
-    if (a->tenant->held != b->tenant->held) return a->tenant->held > b->tenant->held;
+    if (excess(a->tenant) != excess(b->tenant)) return excess(a->tenant) > excess(b->tenant);
     return a->arrival > b->arrival;
 }
 
@@ -74,7 +77,7 @@ static sequence *active_victim(const batcher *b, const sequence *s, int32_t end,
     for (sequence *other = b->active; other; other = other->next) {
         if (other == s || other->page_count == 0 || is_planned(b, other)) continue;
         const bool may = s->admitted       ? gives_way_before(other, s)
-                         : other->admitted ? other->tenant->held > UNFAIR_RATIO * share
+                         : other->admitted ? excess(other->tenant) > UNFAIR_RATIO * share
                                            : must;
         if (may && (!victim || gives_way_before(other, victim))) victim = other;
     }

@@ -99,6 +99,7 @@ static void fail_turn(batcher *b, sequence *s, const dcd_error *error) {
     s->failure = malloc(sizeof *s->failure);
     if (!s->failure) abort(); /* the next engine takes the turn up again */
     *s->failure = *error;
+    b->counts.failures++;
     sequence_file(b, s);
     b->hooks.news(s);
 }
