@@ -40,7 +40,12 @@ class Model:
     def sequence(self) -> Sequence:
         """A new, empty sequence."""
         client, name = self._link.session.handle, encode(self.name)
-        return Sequence(self, functools.partial(check, lib.dcd_sequence_open, client, name))
+        return Sequence(
+            self._link,
+            self.vocabulary,
+            self.context,
+            functools.partial(check, lib.dcd_sequence_open, client, name),
+        )
 
     def remove(self) -> None:
         """For every client. Sequences that are still open then raise NotFound."""

@@ -7,7 +7,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,6 @@ from ._native_models import lib
 from ._session import Link, wait_in_slices
 from ._tokens import Tokens, token_array, whole
 from ._worker import Worker
-
-if TYPE_CHECKING:
-    from .model import Model
 
 End = Literal["stop_token", "max_tokens", "context"]
 _ENDS: tuple[End | None, ...] = (None, "stop_token", "max_tokens", "context")
@@ -71,11 +68,13 @@ class _Handle:
 class Sequence:
     """From Model.sequence or fork. Only its client can see it."""
 
-    def __init__(self, model: Model, make: Callable[[ctypes.c_void_p], None]) -> None:
-        self.model, self._handle = model, _Handle(model._link)
-        handle, closers = self._handle, model._link.session.closers
+    def __init__(
+        self, link: Link, vocabulary: int, context: int, make: Callable[[ctypes.c_void_p], None]
+    ) -> None:
+        self.vocabulary, self.context, self._handle = vocabulary, context, _Handle(link)
+        handle, closers = self._handle, link.session.closers
         closers[id(handle)] = handle.close
-        model._link.session.worker.call(lambda: make(handle.pointer))
+        link.session.worker.call(lambda: make(handle.pointer))
         self._id: int = lib.dcd_sequence_id(handle.pointer)
 
     def __enter__(self) -> Sequence:
@@ -127,7 +126,7 @@ class Sequence:
             raise errors.BadArgument(f"logits: got {logits!r}, needs 'last', 'all' or None")
         rows = 0 if logits is None else 1 if logits == "last" else given.size
         # C refuses what is past the context before it writes anything.
-        out = np.empty((min(rows, self.model.context), self.model.vocabulary), np.float32)
+        out = np.empty((min(rows, self.context), self.vocabulary), np.float32)
         arguments = (lib.dcd_feed_logits, given.ctypes, given.size, rows, out.ctypes)
         self._end_generation()
         if logits is None:
@@ -149,7 +148,10 @@ class Sequence:
         """Another sequence with these tokens, or the first `length`, that shares their cache."""
         kept = len(self) if length is None else whole("length", length)
         return Sequence(
-            self.model, functools.partial(self._handle.use, lib.dcd_sequence_fork, kept)
+            self._handle.link,
+            self.vocabulary,
+            self.context,
+            functools.partial(self._handle.use, lib.dcd_sequence_fork, kept),
         )
 
     def generate(
@@ -216,7 +218,7 @@ class Sequence:
             mask = self._mask_of(allowed_tokens, mask)
         if mask is not None:
             first = mask(None) if callable(mask) else mask
-            arrays["mask"] = _tokens.mask_bits(first, self.model.vocabulary)
+            arrays["mask"] = _tokens.mask_bits(first, self.vocabulary)
         for name, array in arrays.items():
             setattr(request, name, array.ctypes.data)
         request.arrays = arrays  # for as long as a job may read them
@@ -231,7 +233,7 @@ class Sequence:
         return made
 
     def _mask_of(self, allowed_tokens: Tokens, mask: Any) -> NDArray[np.bool_]:
-        allowed, vocabulary = token_array("allowed_tokens", allowed_tokens), self.model.vocabulary
+        allowed, vocabulary = token_array("allowed_tokens", allowed_tokens), self.vocabulary
         if mask is not None:
             raise errors.BadArgument("give allowed_tokens or a mask, not both")
         if (wrong := allowed[(allowed < 0) | (allowed >= vocabulary)]).size:
@@ -273,7 +275,7 @@ class Generation:
 
     def _send_mask(self) -> None:
         if self._mask and self._unmasked is not None:
-            bits = _tokens.mask_bits(self._mask(self._unmasked), self.sequence.model.vocabulary)
+            bits = _tokens.mask_bits(self._mask(self._unmasked), self.sequence.vocabulary)
             self._unmasked = None
             self._handle.ask(lib.dcd_allow, bits.ctypes)
 
