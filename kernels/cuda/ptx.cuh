@@ -236,6 +236,12 @@ DEVICE void async_copy_or_zeros(uint32_t shared, uintptr_t global, bool wanted) 
         : "r"(shared), "l"(global), "r"(uint32_t{wanted})
         : "memory");
 }
+// Closes a group of this thread's async_copy calls, which may be empty.
+DEVICE void commit_async_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Returns once at most the last PENDING groups are unfinished.
+template <int PENDING> DEVICE void wait_for_async_groups() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
 DEVICE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Both addresses and the size are multiples of 16. The bytes count on `done`.
@@ -305,6 +311,14 @@ DEVICE uint4 load_shared_16(uint32_t address) {
 // Four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
 DEVICE void load_matrices(uint32_t (&fragment)[4], uint32_t row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+// Likewise, but lane 4 g + t gets column g of rows 2 t and 2 t + 1.
+DEVICE void load_transposed_matrices(uint32_t (&fragment)[4], uint32_t row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
                  : "r"(row)
                  : "memory");

@@ -20,7 +20,7 @@ typedef enum q_fp8_mode { Q_FP8_NEVER, Q_FP8_ALWAYS, Q_FP8_AUTO } q_fp8_mode;
 typedef struct paged_cache {
     operand kv;    /* [pages, page_size, KV heads, row], aligned; pages * page_size may be 0 */
     operand scale; /* fp8: a scalar. mxfp4: [pages, page_size, 18 or more] */
-    int32_t pages, page_size;
+    int32_t pages, page_size, row_bytes;
 } paged_cache;
 
 typedef struct attention_shape {

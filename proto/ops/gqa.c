@@ -44,13 +44,10 @@ static dcd_code check_heads(const op_call *call, int q, int keys, dcd_layout *de
 }
 
 static paged_cache cache_of(const op_call *call, int cache) {
-    return (paged_cache){operand_of(call, cache, 4), operand_of(call, cache + TO_SCALE, 0),
-                         (int32_t)extent(call, cache, 0), (int32_t)extent(call, cache, 1)};
-}
-
-static double token_bytes(const op_call *call, int keys) {
-    return 2.0 * (double)(extent(call, keys, 2) * extent(call, keys, 3)) *
-           (double)dcd_dtype_size(dtype_of(call, keys));
+    return (paged_cache){
+        operand_of(call, cache, 4), operand_of(call, cache + TO_SCALE, 0),
+        (int32_t)extent(call, cache, 0), (int32_t)extent(call, cache, 1),
+        (int32_t)(extent(call, cache, 3) * (int64_t)dcd_dtype_size(dtype_of(call, cache)))};
 }
 
 dcd_code infer_gqa_decode(const op_call *call, dcd_layout *outputs, dcd_error *error) {
@@ -95,7 +92,7 @@ dcd_code bind_gqa_decode(const op_call *call, op_checked *checked, dcd_error *er
     args->sm_scale = (float)(isnan(sm_scale) ? 1 / sqrt(shape->key_columns) : sm_scale);
     args->gate = operand_of(call, GQA_OUTPUT_GATE, 3);
     args->out = operand_of(call, GQA_OUT, 3);
-    count_attention(args, token_bytes(call, GQA_K_CACHE), checked);
+    count_attention(args, 2.0 * shape->kv_heads * args->cache.row_bytes, checked);
     return DCD_OK;
 }
 
@@ -135,6 +132,6 @@ dcd_code bind_gqa_append(const op_call *call, op_checked *checked, dcd_error *er
     checked->empty = args->tokens == 0;
     checked->bytes = checked->work =
         2 * (bytes_of(call, GQA_APPEND_Q) + bytes_of(call, GQA_APPEND_K)) +
-        args->tokens * token_bytes(call, GQA_APPEND_K_CACHE);
+        2.0 * args->tokens * args->kv_heads * args->keys.row_bytes;
     return DCD_OK;
 }

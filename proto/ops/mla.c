@@ -60,11 +60,11 @@ static void bind_cache(const op_call *call, int kv, int scale, kv_format *format
     cache->scale = paged_operand(call, scale);
     cache->pages = (int32_t)extent(call, kv, 0);
     cache->page_size = (int32_t)extent(call, kv, 1);
+    cache->row_bytes = (int32_t)(extent(call, kv, -1) * (int64_t)dcd_dtype_size(cache->kv.dtype));
 }
 
-static double row_bytes(const op_call *call, int kv, kv_format format) {
-    return (double)extent(call, kv, -1) * (double)dcd_dtype_size(dtype_of(call, kv)) +
-           (format == KV_MXFP4 ? MLA_MXFP4_SCALES : 0);
+static double row_bytes(const paged_cache *cache, kv_format format) {
+    return cache->row_bytes + (format == KV_MXFP4 ? MLA_MXFP4_SCALES : 0);
 }
 
 static bool is_untyped_fp8(const op_call *call, int kv, kv_format format) {
@@ -174,7 +174,7 @@ dcd_code bind_mla_decode(const op_call *call, op_checked *checked, dcd_error *er
     args->out = operand_of(call, MLA_OUT, 3);
     args->lse = operand_of(call, MLA_LSE, 2);
 
-    count_attention(args, row_bytes(call, MLA_KV, shape->format), checked);
+    count_attention(args, row_bytes(&args->cache, shape->format), checked);
     return DCD_OK;
 }
 
@@ -220,6 +220,6 @@ dcd_code bind_mla_append(const op_call *call, op_checked *checked, dcd_error *er
     checked->empty = args->tokens == 0;
     checked->bytes = checked->work = bytes_of(call, APPEND_ROWS) +
                                      2 * bytes_of(call, APPEND_Q_ROPE) +
-                                     args->tokens * row_bytes(call, APPEND_KV, args->shape.format);
+                                     args->tokens * row_bytes(&args->cache, args->shape.format);
     return DCD_OK;
 }

@@ -1,12 +1,12 @@
 # The method is a shared library, so that peers.py times other kernels with the very same code.
 add_library(decoded_bench SHARED
-  bench.c gdn.c gemv.c mla.c rig_cpu.c rows.c samples.c workload.c)
+  bench.c gdn.c gemv.c gqa.c mla.c rig_cpu.c rows.c samples.c workload.c)
 target_include_directories(decoded_bench PRIVATE ${UTHASH_INCLUDE_DIR})
 target_link_libraries(decoded_bench PRIVATE kernels reference)
 target_link_options(decoded_bench PRIVATE LINKER:-Bsymbolic)
 set_target_properties(decoded_bench PROPERTIES BUILD_RPATH $ORIGIN)
 
-add_executable(decoded-bench main.c)
+add_executable(decoded-bench main.c draw.c)
 target_link_libraries(decoded-bench PRIVATE decoded_bench proto PkgConfig::jansson)
 
 if(DECODED_HAVE_CUDA)
@@ -22,4 +22,4 @@ if(DECODED_HAVE_HIP)
 endif()
 
 add_test(NAME bench_rows COMMAND decoded-bench --backend cpu --check
-  mla/*/4x1024 gemv/w4*/4096x2048x1* gdn/*/b1)
+  mla/*/4x1024 mla/topk/h128/bf16/1x2048 gqa/*/1x1024 gqa/prompt/h9_3x64/512x1024 gemv/w4*/4096x2048x1* gdn/*/b1)

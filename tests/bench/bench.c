@@ -11,6 +11,7 @@
 #include <string.h>
 
 enum { MIN_CALLS = 4 };
+static const double FLOPS_A_MICROSECOND = 650e6; /* what cuBLAS reaches on an H100 */
 
 struct bench {
     testbed bed;
@@ -204,6 +205,7 @@ dcd_code bench_floor(bench *session, double *floor_us, double *target_us, dcd_er
         TRY(bench_time(session, launch_plain, &us, error));
         best = fmin(best, us);
     }
+    best = fmax(best, session->work.flops / FLOPS_A_MICROSECOND);
     const target *goal = &session->work.row->target;
     *floor_us = best;
     *target_us = goal->factor * best + goal->us;

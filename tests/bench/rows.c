@@ -11,9 +11,25 @@
 #define GEMV(name, factor, us, ...) {"gemv/" name, &gemv_family, {factor, us}, .gemv = {__VA_ARGS__}}
 #define GDN(name, factor, us, ...)  {"gdn/" name, &gdn_family, {factor, us}, .gdn = {__VA_ARGS__}}
 
+#define GQA(name, factor, us, ...)  {"gqa/" name, &gqa_family, {factor, us}, .gqa = {__VA_ARGS__}}
+
+#define MLA_HEADS(name, format, heads, batch, length)                                              \
+    MLA("h" #heads "/" name "/" #batch "x" #length, 1.25, 6, format, batch, length, heads, 1, false, MLA_PAGED)
+#define MLA_MODE(name, mode, format, heads, batch, length)                                         \
+    MLA(name "/" #batch "x" #length, 1.5, 8, format, batch, length, heads, 1, false, mode)
+#define MLA_PROMPT(queries, length)                                                                \
+    MLA("prompt/h20/" #queries "x" #length, 2, 8, KV_BF16, 1, length, 20, queries, false, MLA_PAGED)
+#define GQA_TOKENS(name, format, h, kv, d, batch, length)                                          \
+    GQA(name "/h" #h "_" #kv "x" #d "/" #batch "x" #length, 1.1, 5, format, h, kv, d, batch, length, 1)
+#define GQA_MODEL(...)                                                                             \
+    GQA_TOKENS(__VA_ARGS__, 1, 1024), GQA_TOKENS(__VA_ARGS__, 1, 32768),                           \
+    GQA_TOKENS(__VA_ARGS__, 64, 1024), GQA_TOKENS(__VA_ARGS__, 64, 8192)
+#define GQA_PROMPT(h, kv, d, queries, length)                                                      \
+    GQA("prompt/h" #h "_" #kv "x" #d "/" #queries "x" #length, 2.5, 8, KV_BF16, h, kv, d, 1, length, queries)
+
 #define MLA_BATCH(name, format, factor, batch)                                                     \
-    MLA(name "/" #batch "x1024", factor, 5, format, batch, 1024, 16, 1, false),                    \
-    MLA(name "/" #batch "x8192", factor, 5, format, batch, 8192, 16, 1, false)
+    MLA(name "/" #batch "x1024", factor, 5, format, batch, 1024, 16, 1, false, MLA_PAGED),                    \
+    MLA(name "/" #batch "x8192", factor, 5, format, batch, 8192, 16, 1, false, MLA_PAGED)
 #define MLA_FORMAT(name, format, factor)                                                           \
     MLA_BATCH(name, format, factor, 4),  MLA_BATCH(name, format, factor, 32),                      \
     MLA_BATCH(name, format, factor, 64), MLA_BATCH(name, format, factor, 256)
@@ -35,11 +51,30 @@ static const bench_row rows[] = {
     MLA_FORMAT("fp8", KV_FP8, 1.12),
     MLA_FORMAT("bf16", KV_BF16, 1.05),
     MLA_FORMAT("mxfp4", KV_MXFP4, 1.5),
-    MLA("fp8/ragged",        1.15, 6, KV_FP8,    64, 131072, 16,  1, true),
-    MLA("fp8_ds/64x8192",    1.2,  5, KV_FP8_DS, 64, 8192,   16,  1, false),
-    MLA("q4/fp8/64x8192",    1.8,  0, KV_FP8,    64, 8192,   16,  4, false),
-    MLA("h128/bf16/64x8192", 1.4,  0, KV_BF16,   64, 8192,   128, 1, false),
-    MLA("h128/fp8/64x8192",  3.3,  0, KV_FP8,    64, 8192,   128, 1, false),
+    MLA("fp8/ragged",        1.15, 6, KV_FP8,    64, 131072, 16,  1, true, MLA_PAGED),
+    MLA("fp8_ds/64x8192",    1.2,  5, KV_FP8_DS, 64, 8192,   16,  1, false, MLA_PAGED),
+    MLA("q4/fp8/64x8192",    1.8,  0, KV_FP8,    64, 8192,   16,  4, false, MLA_PAGED),
+    MLA("h128/bf16/64x8192", 1.4,  0, KV_BF16,   64, 8192,   128, 1, false, MLA_PAGED),
+    MLA("h128/fp8/64x8192",  3.3,  0, KV_FP8,    64, 8192,   128, 1, false, MLA_PAGED),
+    MLA_HEADS("bf16", KV_BF16, 20, 1, 2048),  MLA_HEADS("bf16", KV_BF16, 20, 1, 32768),
+    MLA_HEADS("bf16", KV_BF16, 20, 8, 1024),  MLA_HEADS("bf16", KV_BF16, 20, 32, 1024),
+    MLA_HEADS("bf16", KV_BF16, 20, 64, 8192), MLA_HEADS("fp8", KV_FP8, 20, 1, 2048),
+    MLA_HEADS("fp8", KV_FP8, 20, 32, 1024),   MLA_HEADS("fp8", KV_FP8, 20, 64, 8192),
+    MLA_HEADS("bf16", KV_BF16, 64, 1, 2048),  MLA_HEADS("fp8", KV_FP8, 64, 1, 2048),
+    MLA_HEADS("bf16", KV_BF16, 128, 1, 2048), MLA_HEADS("bf16", KV_BF16, 128, 4, 8192),
+    MLA_MODE("topk/h128/bf16",   MLA_TOPK,      KV_BF16,   128, 1,  2048),
+    MLA_MODE("topk/h128/fp8_ds", MLA_TOPK,      KV_FP8_DS, 128, 1,  2048),
+    MLA_MODE("topk/h128/fp8_ds", MLA_TOPK,      KV_FP8_DS, 128, 64, 2048),
+    MLA_MODE("invariant/bf16",   MLA_INVARIANT, KV_BF16,   16,  1,  32768),
+    MLA_MODE("invariant/bf16",   MLA_INVARIANT, KV_BF16,   16,  64, 8192),
+    MLA_PROMPT(512, 1024), MLA_PROMPT(512, 32768),
+
+    GQA_MODEL("bf16", KV_BF16, 16, 2, 256), GQA_MODEL("fp8", KV_FP8, 16, 2, 256),
+    GQA_MODEL("bf16", KV_BF16, 24, 4, 256), GQA_MODEL("bf16", KV_BF16, 32, 8, 128),
+    GQA_MODEL("fp8", KV_FP8, 32, 8, 128),   GQA_MODEL("bf16", KV_BF16, 9, 3, 64),
+    GQA_MODEL("fp8", KV_FP8, 9, 3, 64),
+    GQA_PROMPT(16, 2, 256, 512, 1024), GQA_PROMPT(16, 2, 256, 512, 32768),
+    GQA_PROMPT(32, 8, 128, 4096, 4096), GQA_PROMPT(9, 3, 64, 512, 1024),
 
     NVFP4_SHAPES("w4a4",  "",     DCD_E2M1, 1,  1.06, 2),
     NVFP4_SHAPES("w4a16", "/n1",  DCD_BF16, 1,  1.06, 2),

@@ -4,11 +4,21 @@
 
 #include "proto/ops/ops.h"
 
+typedef enum mla_mode { MLA_PAGED, MLA_TOPK, MLA_INVARIANT } mla_mode;
+
+/* `length` counts the queries' own tokens. With top-k it is k, of a cache that has no other rows.
+ */
 typedef struct mla_sizes {
     kv_format format;
     int batch, length, heads, queries;
     bool ragged; /* only the first request has `length`; the others are short */
+    mla_mode mode;
 } mla_sizes;
+
+typedef struct gqa_sizes {
+    kv_format format;
+    int heads, kv_heads, columns, batch, length, queries;
+} gqa_sizes;
 
 typedef struct gemv_sizes {
     dcd_dtype w_dtype, x_dtype;
@@ -32,6 +42,7 @@ typedef struct bench_row {
     target target;
     union {
         mla_sizes mla;
+        gqa_sizes gqa;
         gemv_sizes gemv;
         gdn_sizes gdn;
     };

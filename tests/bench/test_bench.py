@@ -56,6 +56,18 @@ def test_a_row_has_its_figures_and_its_target():
     assert row["target_us"] == pytest.approx(1.05 * row["floor_us"] + 3, rel=1e-3)
 
 
+def test_a_sweep_follows_its_seed_and_lists_the_worst_first():
+    names = bench("--list", "--sweep", "400").stdout.split()
+    assert {name.split("/")[0] for name in names} == {"mla", "gqa", "gemv", "gdn"}
+    assert bench("--list", "--sweep", "9").stdout.split() == names[:9]
+    assert bench("--list", "--sweep", "9", "--seed", "2").stdout.split() != names[:9]
+    done = bench("--json", "--sweep", "400", "gqa/*/[1-4]x[1-3]??")
+    ratios = [row["us"] / row["target_us"] for row in json.loads(done.stdout)]
+    assert len(ratios) > 2
+    assert ratios == pytest.approx(sorted(ratios, reverse=True), rel=1e-3)
+    assert bench("--sweep", "many").returncode == 2
+
+
 def test_patterns():
     assert bench("--list", ROW).stdout.split() == [ROW]
     assert bench("--list", "mla/*/ragged", "moe").stdout.split() == ["mla/fp8/ragged", "gemv/moe"]

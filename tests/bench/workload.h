@@ -32,6 +32,7 @@ typedef struct workload {
     op_id op;
     workload_tensor tensors[OP_MAX_TENSORS];
     uint64_t read_bytes, written_bytes; /* what one call must move */
+    double flops;                       /* and its arithmetic, where that may take longer */
     int sets;
     struct host_block *blocks;
 } workload;
@@ -44,7 +45,7 @@ typedef struct family {
     void (*set_options)(const bench_row *row, double *options); /* may be NULL */
 } family;
 
-extern const family mla_family, gemv_family, gdn_family;
+extern const family mla_family, gqa_family, gemv_family, gdn_family;
 
 /* Describes the row and chooses the number of sets. Touches no device. */
 void workload_init(workload *work, testbed *bed, const bench_row *row);
@@ -73,6 +74,10 @@ void add_indices(workload *work, int tensor, dcd_layout layout, int32_t *indices
 int32_t *shuffled(workload *work, int32_t first, int32_t count);
 /* 0, `step` and so on: `count` + 1 entries. */
 int32_t *multiples(workload *work, int32_t step, int32_t count);
+/* How many pairs of a query and a cache row see each other, for `rows` in all requests together. */
+static inline double causal_pairs(int batch, int queries, double rows) {
+    return queries * (rows - batch * (queries - 1) / 2.0);
+}
 /* An entry of an index tensor of the last set. */
 int32_t index_at(const workload *work, int tensor, int64_t position);
 

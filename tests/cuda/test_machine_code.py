@@ -46,6 +46,7 @@ def test_every_format_is_copied_asynchronously_and_multiplied_on_tensor_cores():
     for kernel, (needed, caches) in ATTENTION.items():
         for cache in caches:
             assert all(needed <= used for used in named(kernels, kernel, cache))
+    assert all({"LDGSTS", "HMMA"} <= used for used in named(kernels, "gqa_attend"))
     assert all({"UTMALDG", "HMMA"} <= used for used in named(kernels, "gemv"))
 
 
@@ -55,7 +56,7 @@ def test_the_kernels_have_the_registers_that_their_designs_count_on():
     # An attention kernel's warps trade registers. With fewer to trade, some would wait for ever.
     assert {count for kernel in ATTENTION for count in named(registers, kernel)} == {128}
     # The merge's 256 threads wait beside a narrow or mxfp4 block, which leaves 16384 registers.
-    assert max(named(registers, "mla_merge")) <= 64
+    assert max(named(registers, "attention_mergeILi512E")) <= 64
     stacks = {name: int(stack) for name, _, stack in usage}
     assert set(named(stacks, "gemv") + named(stacks, "mla_dense")) == {0}
 

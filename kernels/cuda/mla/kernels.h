@@ -2,7 +2,7 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_KERNELS_H
 #define DECODED_KERNELS_CUDA_MLA_KERNELS_H
 
-#include "kernels/gpu/mla/kernels.h"
+#include "kernels/gpu/attention/kernels.h"
 
 namespace mla {
 

@@ -1,18 +1,10 @@
-// mla_decode's choice of kernel. kernels/gpu/mla/plan.cuh has the rest of the host side.
+// mla_decode's choice of kernel. kernels/gpu/attention/plan.cuh has the rest of the host side.
+#include "kernels/cuda/attention/plan.cuh"
 #include "kernels/cuda/mla/kernels.h"
-#include "kernels/gpu/mla/plan.cuh"
 #include "kernels/gpu/ops.h"
 
 namespace mla {
 namespace {
-
-// Two kernels share an SM only if they divide its L1 and shared memory alike.
-dcd_code prepare(Kernel kernel, const device_info *device, dcd_error *error) {
-    TRY(prepare_kernel(kernel, device, error));
-    return cuda_check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                           cudaSharedmemCarveoutMaxShared),
-                      "choosing a kernel's share of shared memory", error);
-}
 
 AttentionKernel choose_kernel(const mla_decode_shape &shape) {
     const int rows = usual_rows(shape);
@@ -37,12 +29,11 @@ dcd_code plan_decode(const device_info *device, const op_shape *op, op_plan *pla
     // Where an SM has no attention block, up to four merge blocks would crowd on it and end late.
     choice.merge_padding =
         std::max(device->shared_bytes - choice.attention.shared_bytes - MERGE_SHARED_BYTES, 0);
-    TRY(prepare(choice.attention.kernel, device, error));
-    TRY(prepare(merge_kernel(), device, error));
-    return finish_plan(device, shape, choice, plan, error);
+    choice.early_rows = 0;
+    return finish_cuda_plan(device, shape, choice, plan, error);
 }
 
 } // namespace
 } // namespace mla
 
-VENDOR_KERNEL(mla_decode, mla::plan_decode, mla::launch_decode);
+VENDOR_KERNEL(mla_decode, mla::plan_decode, attention::launch_decode);

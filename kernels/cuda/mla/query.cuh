@@ -4,8 +4,8 @@
 #define DECODED_KERNELS_CUDA_MLA_QUERY_CUH
 
 #include "kernels/cuda/parts/tiles.cuh"
+#include "kernels/gpu/attention/params.h"
 #include "kernels/gpu/formats.cuh"
-#include "kernels/gpu/mla/params.h"
 
 namespace mla {
 

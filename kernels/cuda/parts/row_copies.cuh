@@ -5,20 +5,21 @@
 
 #include "kernels/cuda/ptx.cuh"
 
-// ROW_LANES neighbouring lanes share a row, and take four rows in as many rounds.
-template <int ROW_LANES> class RowCopies {
+// ROW_LANES neighbouring lanes share a row, and take one in each round.
+template <int ROW_LANES, int ROUNDS_ = 4> class RowCopies {
   public:
-    static constexpr int ROUNDS = 4;
+    static constexpr int ROUNDS = ROUNDS_;
 
     DEVICE static int row(int lane, int round) {
         return WARP_SIZE / ROW_LANES * round + lane / ROW_LANES;
     }
 
-    // Lane l gives the address of row l, or null if there is no such row.
-    DEVICE RowCopies(const char *found, int lane) {
+    // Lane first_lane + l gives the address of row l, or null if there is no such row.
+    DEVICE RowCopies(const char *found, int lane, int first_lane = 0) {
 #pragma unroll
         for (int round = 0; round < ROUNDS; round++) {
-            const uintptr_t start = lane_read(reinterpret_cast<uintptr_t>(found), row(lane, round));
+            const uintptr_t start =
+                lane_read(reinterpret_cast<uintptr_t>(found), first_lane + row(lane, round));
             exists[round] = start != 0;
             sources[round] = start + lane % ROW_LANES * sizeof(uint4);
         }

@@ -11,7 +11,7 @@
 #ifndef DECODED_KERNELS_HIP_MLA_ATTENTION_CUH
 #define DECODED_KERNELS_HIP_MLA_ATTENTION_CUH
 
-#include "kernels/gpu/mla/results.cuh"
+#include "kernels/gpu/attention/results.cuh"
 #include "kernels/hip/mla/formats.cuh"
 
 namespace mla {
@@ -255,7 +255,8 @@ template <class T> class Attention {
         }
         bound = over_groups(bound);
         if (number >= piece.rows) return;
-        const ResultRow result(p, piece, number, sum == 0 ? 0 : value_factor / sum, bound);
+        const ResultRow<MLA_VALUE> result(p, piece, number, sum == 0 ? 0 : value_factor / sum,
+                                          bound);
 #pragma unroll
         for (int i = 0; i < OCTETS; i++) result.store(Format::column(i), octets[i].value);
         constexpr int OWN_GROUPS = WAVE_COLUMNS / PARTIAL_GROUP;
@@ -264,10 +265,6 @@ template <class T> class Attention {
                           row.top + (fast_log2(sum) - BOOST));
     }
 };
-
-DEVICE float scalar_or_one(const operand &scalar, bool present) {
-    return present ? load_once<float>(scalar.data) : 1;
-}
 
 template <class T> __global__ void __launch_bounds__(THREADS) attend(const Params arguments) {
     using Format = typename T::Format;

@@ -12,8 +12,8 @@
 #ifndef DECODED_KERNELS_HIP_MLA_FORMATS_CUH
 #define DECODED_KERNELS_HIP_MLA_FORMATS_CUH
 
+#include "kernels/gpu/attention/requests.cuh"
 #include "kernels/gpu/formats.cuh"
-#include "kernels/gpu/mla/requests.cuh"
 #include "kernels/hip/matrix.cuh"
 
 namespace mla {

@@ -1,5 +1,5 @@
-// mla_decode's choice of kernel. kernels/gpu/mla/plan.cuh has the rest of the host side.
-#include "kernels/gpu/mla/plan.cuh"
+// mla_decode's choice of kernel. kernels/gpu/attention/plan.cuh has the rest of the host side.
+#include "kernels/gpu/attention/plan.cuh"
 #include "kernels/hip/mla/attention.cuh"
 
 namespace mla {
@@ -39,12 +39,10 @@ dcd_code plan_decode(const device_info *device, const op_shape *op, op_plan *pla
     Choice choice = {};
     choice.quantizes_q = shape.q_fp8 == Q_FP8_ALWAYS || (shape.q_fp8 == Q_FP8_AUTO && large);
     choice.attention = choose_kernel(shape, choice.quantizes_q ? DCD_E4M3 : shape.q_dtype);
-    TRY(prepare_kernel(choice.attention.kernel, device, error));
-    TRY(prepare_kernel(merge_kernel(), device, error));
     return finish_plan(device, shape, choice, plan, error);
 }
 
 } // namespace
 } // namespace mla
 
-VENDOR_KERNEL(mla_decode, mla::plan_decode, mla::launch_decode);
+VENDOR_KERNEL(mla_decode, mla::plan_decode, attention::launch_decode);

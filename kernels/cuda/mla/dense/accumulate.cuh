@@ -6,7 +6,7 @@
 #define DECODED_KERNELS_CUDA_MLA_DENSE_ACCUMULATE_CUH
 
 #include "kernels/cuda/mla/dense/shared.cuh"
-#include "kernels/gpu/mla/results.cuh"
+#include "kernels/gpu/attention/results.cuh"
 
 namespace mla::dense {
 
@@ -109,7 +109,7 @@ template <class Half> class Accumulator : Visitor {
         const int row = at.row(h), group = side * HALF_SLABS + slab;
         if (row >= piece.rows) return;
         const Total total = tail().totals[row];
-        const ResultRow result(p, piece, row, total.factor, bound);
+        const ResultRow<MLA_VALUE> result(p, piece, row, total.factor, bound);
 #pragma unroll
         for (int run = 0; run < 2; run++)
             result.store(PARTIAL_GROUP * group + 32 * run + 8 * at.t, runs[run]);

@@ -24,12 +24,7 @@ template <class Half>
 __global__ void __launch_bounds__(THREADS, 1) mla_dense(const __grid_constant__ Params p) {
     extern __shared__ Slab memory[];
     Shared &s = *reinterpret_cast<Shared *>(memory);
-    if (threadIdx.x == THREADS - 1) s.init_barriers();
-    wait_for_previous_grid();
-    s.schedule.open(p);
-    start_next_grid();
-
-    const int group = __shfl_sync(ALL_LANES, threadIdx.x / GROUP_THREADS, 0);
+    const int group = open_in_groups(p, s);
     if (group == 0) {
         grow_registers<SCORER_REGISTERS>();
         Scorer<Half>(p, s).run();

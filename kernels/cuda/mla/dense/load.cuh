@@ -15,7 +15,8 @@ class Loader : Visitor {
     DEVICE void run() {
         do {
             Piece piece;
-            for (Cursor cursor(s.schedule); cursor.next(p, piece);) load_piece(piece);
+            for (HeadStartCursor cursor(s.schedule, s.head_start); cursor.next(p, piece);)
+                load_piece(piece);
             begin(Kind::END);
             send_nothing();
         } while (s.schedule.next_window<false>(p));

@@ -6,9 +6,9 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_DENSE_SCORE_CUH
 #define DECODED_KERNELS_CUDA_MLA_DENSE_SCORE_CUH
 
+#include "kernels/cuda/attention/weights.cuh"
 #include "kernels/cuda/mla/dense/shared.cuh"
 #include "kernels/cuda/mla/scores.cuh"
-#include "kernels/cuda/mla/weights.cuh"
 
 namespace mla::dense {
 
@@ -33,10 +33,6 @@ template <class Half> class Scorer : Visitor {
 
   private:
     static constexpr int OWN_TOKENS = ROWS / 4, HALF_STEPS = HALF_SLABS * Slab::STEPS, BARRIER = 1;
-    // A row's reference moves as weights.cuh says, so that its sums seldom have to shrink. bf16
-    // weights need no headroom below, and large bf16 values would overflow the sums.
-    static constexpr float FRESH = IS_BF16<Half> ? 0 : FRESH_EXPONENT;
-    static constexpr float LIMIT = IS_BF16<Half> ? 8 : EXPONENT_LIMIT;
 
     uint32_t query_front[HALF_STEPS][4], query_tail[Slab::STEPS][4];
     float scores[2 * OWN_TOKENS];
@@ -139,7 +135,7 @@ template <class Half> class Scorer : Visitor {
             largest = fmaxf(largest, lane_xor(largest, 1));
             largest = fmaxf(largest, lane_xor(largest, 2));
             const float old = reference[h];
-            if (largest - old > LIMIT) reference[h] = largest - FRESH;
+            reference[h] = moved_reference<Half>(old, largest);
             const float shrink = fast_exp2(old - reference[h]);
             header().shrink[at.row(h)] = shrink;
             sum[h] *= shrink;

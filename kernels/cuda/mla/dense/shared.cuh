@@ -6,9 +6,9 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_DENSE_SHARED_CUH
 #define DECODED_KERNELS_CUDA_MLA_DENSE_SHARED_CUH
 
+#include "kernels/cuda/attention/head_start.cuh"
 #include "kernels/cuda/parts/ring.cuh"
 #include "kernels/cuda/parts/tiles.cuh"
-#include "kernels/gpu/mla/schedule.cuh"
 
 namespace mla::dense {
 
@@ -53,6 +53,7 @@ struct Shared {
     Barriers barriers[STAGES];
     Piece pieces[SIDES][GROUP_WARPS]; // that the accumulators' warps are at
     Schedule<GROUP_THREADS> schedule;
+    HeadStart head_start;
 
     DEVICE void init_barriers() {
 #pragma unroll

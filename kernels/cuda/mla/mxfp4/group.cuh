@@ -208,7 +208,7 @@ class Group {
         for_each_score([&](float &x, int h, int) {
             x = token(h).start == -INFINITY ? -INFINITY : x + token(h).start;
         });
-        if (piece.count - first >= TILE + MAX_REQUEST_TOKENS) return;
+        if (piece.count - first >= TILE + ROWS) return;
         const Place at;
         for_each_score([&](float &x, int h, int i) {
             if (at.row(h) >= piece.visible(p, row(at, i)) - first) x = -INFINITY;

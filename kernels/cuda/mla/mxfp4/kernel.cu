@@ -3,11 +3,11 @@
 //
 // Two warpgroups take a piece's tiles in turn and never wait for each other (group.cuh). A
 // third brings them their rows (load.cuh). At the piece's end the two join their shares.
-#include "kernels/cuda/mla/head_start.cuh"
+#include "kernels/cuda/attention/head_start.cuh"
 #include "kernels/cuda/mla/kernels.h"
 #include "kernels/cuda/mla/mxfp4/group.cuh"
 #include "kernels/cuda/mla/query.cuh"
-#include "kernels/gpu/mla/results.cuh"
+#include "kernels/gpu/attention/results.cuh"
 
 namespace mla {
 namespace mxfp4 {
@@ -25,6 +25,10 @@ struct Shared {
     Piece pieces[COMPUTE_THREADS / WARP_SIZE]; // by warp, to spare their registers
     Schedule<COMPUTE_THREADS> schedule;
     HeadStart head_start;
+
+    DEVICE void init_barriers() {
+        for (Landing &landing : landings) landing.init_barriers();
+    }
 };
 static_assert(sizeof(Shared) + MERGE_SHARED_BYTES < MOST_SHARED_BYTES);
 
@@ -77,7 +81,7 @@ DEVICE void store_results(const Params &p, const Piece &piece, const Shared &s, 
     }
     bound = fmaxf(bound, lane_xor(bound, ROWS));
     if (row >= piece.rows) return;
-    const ResultRow result(p, piece, row, sum == 0 ? 0 : SUM_UNIT / sum, bound);
+    const ResultRow<MLA_VALUE> result(p, piece, row, sum == 0 ? 0 : SUM_UNIT / sum, bound);
 #pragma unroll
     for (int run = 0; run < RUNS; run++) result.store(first_column + 16 * run, runs[run]);
     if (at.lane < ROWS) result.finish(p, piece, row, warp, reference + (__log2f(sum) + SUM_SHIFT));
@@ -114,10 +118,7 @@ DEVICE void load(const Params &p, Shared &s) {
 __global__ void __maxnreg__(LAUNCH_REGISTERS) mla_mxfp4(const __grid_constant__ Params p) {
     extern __shared__ Slab memory[];
     Shared &s = *reinterpret_cast<Shared *>(memory);
-    const int group = lane_read(threadIdx.x / GROUP_THREADS, 0);
-    if (threadIdx.x < GROUPS) s.landings[threadIdx.x].init_barriers();
-    if (group == GROUPS) prefetch_inputs(p, threadIdx.x - COMPUTE_THREADS);
-    open_with_head_start(p, s.schedule, s.head_start);
+    const int group = open_in_groups(p, s);
     if (group == GROUPS) {
         shrink_registers<LOAD_REGISTERS>();
         load(p, s);

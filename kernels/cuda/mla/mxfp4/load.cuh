@@ -3,10 +3,10 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_MXFP4_LOAD_CUH
 #define DECODED_KERNELS_CUDA_MLA_MXFP4_LOAD_CUH
 
-#include "kernels/cuda/mla/weights.cuh"
+#include "kernels/cuda/attention/weights.cuh"
 #include "kernels/cuda/parts/row_copies.cuh"
 #include "kernels/cuda/parts/warpgroup.cuh"
-#include "kernels/gpu/mla/schedule.cuh"
+#include "kernels/gpu/attention/schedule.cuh"
 
 namespace mla::mxfp4 {
 

@@ -15,8 +15,8 @@
 #include "kernels/cuda/mla/kernels.h"
 #include "kernels/cuda/mla/narrow/load.cuh"
 #include "kernels/cuda/mla/scores.cuh"
+#include "kernels/gpu/attention/results.cuh"
 #include "kernels/gpu/formats.cuh"
-#include "kernels/gpu/mla/results.cuh"
 
 namespace mla {
 namespace {
@@ -190,7 +190,7 @@ template <class Format> class Attention {
             const float2 total = s.totals[row];
             float factor = total.x * value_factor;
             if constexpr (SCALED) factor *= value_scales.reference();
-            const ResultRow result(p, piece, row, factor, bounds[h]);
+            const ResultRow<MLA_VALUE> result(p, piece, row, factor, bounds[h]);
 #pragma unroll
             for (int run = 0; run < 2; run++) {
                 float columns[8];
@@ -337,7 +337,6 @@ __global__ void __maxnreg__(LAUNCH_REGISTERS) mla_narrow(const __grid_constant__
     auto &s = *reinterpret_cast<NarrowShared<Format> *>(memory);
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_SIZE, 0);
     if (threadIdx.x == 0) s.init_barriers();
-    if (warp >= COMPUTE_WARPS) prefetch_inputs(p, threadIdx.x - COMPUTE_THREADS);
     open_with_head_start(p, s.schedule, s.head_start);
     if (warp >= COMPUTE_WARPS) {
         shrink_registers<LOAD_REGISTERS>();

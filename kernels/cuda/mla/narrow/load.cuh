@@ -7,7 +7,7 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_NARROW_LOAD_CUH
 #define DECODED_KERNELS_CUDA_MLA_NARROW_LOAD_CUH
 
-#include "kernels/cuda/mla/head_start.cuh"
+#include "kernels/cuda/attention/head_start.cuh"
 #include "kernels/cuda/mla/narrow/formats.cuh"
 #include "kernels/cuda/parts/ring.cuh"
 

@@ -7,7 +7,7 @@
 #define DECODED_KERNELS_CUDA_MLA_WIDE_ACCUMULATE_CUH
 
 #include "kernels/cuda/mla/wide/shared.cuh"
-#include "kernels/gpu/mla/results.cuh"
+#include "kernels/gpu/attention/results.cuh"
 
 namespace mla::wide {
 
@@ -135,7 +135,7 @@ template <class S> class Accumulator : Place {
             }
             if (row(i) >= end.piece.rows) continue;
             const float2 total = end.total[row(i)];
-            const ResultRow result(p, end.piece, row(i), total.x, bound);
+            const ResultRow<MLA_VALUE> result(p, end.piece, row(i), total.x, bound);
             result.store(column, x);
             if (g == 0) result.finish(p, end.piece, row(i), column / PARTIAL_GROUP, total.y);
         }

@@ -25,12 +25,7 @@ template <class S>
 __global__ void __launch_bounds__(THREADS, 1) mla_wide(const __grid_constant__ Params p) {
     extern __shared__ Block memory[];
     S &s = *reinterpret_cast<S *>(memory);
-    if (threadIdx.x == THREADS - 1) s.init_barriers();
-    wait_for_previous_grid();
-    s.schedule.open(p);
-    start_next_grid();
-
-    const int group = __shfl_sync(ALL_LANES, threadIdx.x / GROUP_THREADS, 0);
+    const int group = open_in_groups(p, s);
     if (group == 0) {
         shrink_registers<SCORER_REGISTERS>();
         Scorer<S>(p, s).run();

@@ -55,7 +55,8 @@ template <class S> class Loader : Place {
     DEVICE void run() {
         do {
             Piece piece;
-            for (Cursor cursor(s.schedule); cursor.next(p, piece);) load_piece(piece);
+            for (HeadStartCursor cursor(s.schedule, s.head_start); cursor.next(p, piece);)
+                load_piece(piece);
         } while (s.schedule.template next_window<false>(p));
     }
 

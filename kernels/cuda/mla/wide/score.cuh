@@ -19,7 +19,8 @@ template <class S> class Scorer : Place {
     DEVICE void run() {
         do {
             Piece piece;
-            for (Cursor cursor(s.schedule); cursor.next(p, piece);) score_piece(piece);
+            for (HeadStartCursor cursor(s.schedule, s.head_start); cursor.next(p, piece);)
+                score_piece(piece);
             wait_for_message_slot();
             send(Kind::END_OF_WINDOW);
         } while (s.schedule.next_window(p));
@@ -53,7 +54,7 @@ template <class S> class Scorer : Place {
             s.tile_full[tiles.slot].wait(tiles.parity);
             multiply_keys();
             to_levels();
-            if (left < TILE + MAX_REQUEST_TOKENS) hide_later_tokens(left);
+            if (left < TILE + ROWS) hide_later_tokens(left);
             write_weights();
         }
         end_piece();

@@ -3,11 +3,11 @@
 #ifndef DECODED_KERNELS_CUDA_MLA_WIDE_SHARED_CUH
 #define DECODED_KERNELS_CUDA_MLA_WIDE_SHARED_CUH
 
-#include "kernels/cuda/mla/weights.cuh"
+#include "kernels/cuda/attention/head_start.cuh"
+#include "kernels/cuda/attention/weights.cuh"
 #include "kernels/cuda/mla/wide/formats.cuh"
 #include "kernels/cuda/parts/ring.cuh"
 #include "kernels/cuda/parts/tiles.cuh"
-#include "kernels/gpu/mla/schedule.cuh"
 
 namespace mla::wide {
 
@@ -67,6 +67,7 @@ template <class CacheFormat, int QUERY_ROWS> struct Shared {
     int8_t hidden[ROWS]; // how many of the piece's last tokens a row does not see
     Piece piece;         // the scorer's
     Schedule<GROUP_THREADS> schedule;
+    HeadStart head_start;
     std::conditional_t<SCALED, TileScales<Format>, NoScales> scales[STAGES];
     uint16_t present[STAGES][STEPS]; // a bit for each token that has a row
     Kind kinds[MESSAGES];

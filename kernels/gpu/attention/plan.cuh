@@ -1,34 +1,39 @@
-// What every back end plans for mla_decode once it has chosen an attention kernel: the grid, the
-// workspace and the kernels' parameters. Nothing here depends on a length; schedule.cuh deals the
-// work out on the device in each call.
-#ifndef DECODED_KERNELS_GPU_MLA_PLAN_CUH
-#define DECODED_KERNELS_GPU_MLA_PLAN_CUH
+// What every back end plans for mla_decode and gqa_decode once it has chosen an attention kernel:
+// the grid, the workspace and the kernels' parameters. Nothing here depends on a length;
+// schedule.cuh deals the work out on the device in each call.
+#ifndef DECODED_KERNELS_GPU_ATTENTION_PLAN_CUH
+#define DECODED_KERNELS_GPU_ATTENTION_PLAN_CUH
 
-#include "kernels/gpu/mla/kernels.h"
+#include "kernels/gpu/attention/kernels.h"
 #include "kernels/gpu/quantize_fp8.cuh"
+#include "kernels/gpu/untyped_fp8.h"
 
 #include <algorithm>
 
-namespace mla {
+namespace attention {
 namespace {
 
-// Fixed pieces need a partial for each query row and piece, so their number stays small.
-constexpr int INVARIANT_PIECES = 8, MOST_FIXED_PIECES = 32;
+// Fixed pieces need a partial for each query row and piece, so their number is limited: for one
+// request, for one query, and for each team.
+constexpr int MOST_FIXED_PIECES = 128, QUERY_PARTIALS = 2048, TEAM_PIECES = 8;
+// A request is taken to have no more queries than this. One that has takes more passes.
+constexpr int USUAL_QUERIES = 8;
 
 struct Choice {
     AttentionKernel attention;
     Split split;
     size_t merge_padding; // shared memory that the merge kernel takes and does not use
     bool quantizes_q;
+    int early_rows;
     quantize_fp8::Choice quantizer;
-    // Offsets in the workspace, which begins with the Offenders.
-    uint64_t offends, partials, quantizer_workspace, q_scale, q;
+    // Offsets in the workspace, which begins with the quantizer's.
+    uint64_t offenders, offends, partials, q_scale, q;
 };
 
 // The query rows that usually share their cache rows.
-int usual_rows(const mla_decode_shape &shape) {
+int usual_rows(const attention_shape &shape) {
     if (shape.batch_invariant || shape.addressing == KV_TOPK) return shape.heads;
-    return shape.heads * std::min<int>(divide_up(shape.tokens, shape.batch), MAX_REQUEST_TOKENS);
+    return shape.heads * std::min<int>(divide_up(shape.tokens, shape.batch), USUAL_QUERIES);
 }
 
 // A few SMs fewer still fill the memory bus. It pays to leave them idle if requests of equal
@@ -39,28 +44,35 @@ int count_teams(int most, int batch) {
     return most;
 }
 
-int limit_pieces(const mla_decode_shape &shape, int teams) {
-    const int asked = std::min(shape.num_splits, MOST_FIXED_PIECES);
-    if (shape.batch_invariant) return asked > 0 ? asked : INVARIANT_PIECES;
+int limit_pieces(const attention_shape &shape, int teams) {
+    const int most = std::min(MOST_FIXED_PIECES, QUERY_PARTIALS / shape.heads);
+    const int asked = std::min(shape.num_splits, most);
+    if (shape.batch_invariant) return asked > 0 ? asked : most;
     if (shape.num_splits >= teams) return 0; // balanced pieces are within that bound
-    return std::min(asked, divide_up(INVARIANT_PIECES * teams, shape.batch));
+    return std::min(asked, divide_up(TEAM_PIECES * teams, shape.batch));
 }
 
-Split choose_split(const mla_decode_shape &shape, const AttentionKernel &kernel, int processors) {
-    Split split = {kernel.block_rows};
-    split.members = std::min(divide_up(usual_rows(shape), kernel.block_rows), processors);
-    split.teams = count_teams(std::clamp(processors / split.members, 1, MAX_PIECES), shape.batch);
+Split choose_split(const attention_shape &shape, const AttentionKernel &kernel, int processors) {
+    const int blocks = processors * kernel.blocks_per_processor;
+    Split split = {kernel.block_rows, shape.kv_heads};
+    split.team_rows = kernel.block_rows;
+    if (shape.kv_heads > 1) {
+        split.member_heads = shape.heads;
+    } else {
+        split.members = std::min(divide_up(usual_rows(shape), kernel.block_rows), blocks);
+        split.member_rows = kernel.block_rows;
+        split.team_rows *= split.members;
+    }
+    split.teams = count_teams(std::clamp(blocks / split.members, 1, MAX_PIECES), shape.batch);
     split.unit_shift = kernel.unit_shift;
     split.piece_limit = limit_pieces(shape, split.teams);
-    const int team_rows = split.members * split.block_rows;
-    for (int queries = 0; queries <= MAX_REQUEST_TOKENS; queries++)
-        split.passes[queries] = shape.addressing == KV_TOPK
-                                    ? queries * divide_up(shape.heads, team_rows)
-                                    : divide_up(queries * shape.heads, team_rows);
+    split.query_rows = shape.addressing == KV_TOPK
+                           ? divide_up(shape.heads, split.team_rows) * split.team_rows
+                           : shape.heads;
     return split;
 }
 
-uint64_t count_partials(const mla_decode_shape &shape, const Split &split) {
+uint64_t count_partials(const attention_shape &shape, const Split &split) {
     if (split.piece_limit == 0) return uint64_t{2} * split.teams * split.members * split.block_rows;
     if (split.piece_limit == 1) return 0;
     return static_cast<uint64_t>(split.piece_limit) * shape.tokens * shape.heads;
@@ -73,14 +85,14 @@ uint64_t reserve(op_plan *plan, uint64_t bytes) {
     return offset;
 }
 
-dcd_code plan_quantizer(const device_info *device, const mla_decode_shape &shape, op_plan *plan,
+dcd_code plan_quantizer(const device_info *device, const attention_shape &shape, op_plan *plan,
                         Choice *choice, dcd_error *error) {
     op_shape x = {};
     x.quantize_fp8.x_dtype = shape.q_dtype;
     op_plan quantizer = {};
     TRY(portable_quantize_fp8.plan(device, &x, &quantizer, error));
     choice->quantizer = load_choice<quantize_fp8::Choice>(&quantizer);
-    choice->quantizer_workspace = reserve(plan, quantizer.workspace_bytes);
+    reserve(plan, quantizer.workspace_bytes);
     plan->zeroed_bytes = plan->workspace_bytes;
     choice->q_scale = reserve(plan, sizeof(float));
     choice->q = reserve(plan, uint64_t{MLA_KEY} * shape.tokens * shape.heads);
@@ -88,7 +100,7 @@ dcd_code plan_quantizer(const device_info *device, const mla_decode_shape &shape
 }
 
 // Quantises q into the workspace, and makes `args` a call with that e4m3 q.
-dcd_code quantize_q(const Choice &choice, const op_context &context, mla_decode_args *args,
+dcd_code quantize_q(const Choice &choice, const op_context &context, attention_args *args,
                     dcd_error *error) {
     char *workspace = static_cast<char *>(context.workspace);
     const int64_t tokens = args->shape.tokens, heads = args->shape.heads;
@@ -109,53 +121,70 @@ dcd_code quantize_q(const Choice &choice, const op_context &context, mla_decode_
 
     op_plan quantizer = {};
     store_choice(&quantizer, choice.quantizer);
-    const op_context inner = {context.stream, workspace + choice.quantizer_workspace, context.fault,
-                              0};
+    const op_context inner = {context.stream, workspace, context.fault, 0};
     return portable_quantize_fp8.launch(&quantizer, &x, &inner, error);
 }
 
 // Completes a choice that has `attention` and `quantizes_q`, and stores it in the plan.
-dcd_code finish_plan(const device_info *device, const mla_decode_shape &shape, Choice choice,
+dcd_code finish_plan(const device_info *device, const attention_shape &shape, Choice choice,
                      op_plan *plan, dcd_error *error) {
+    TRY(refuse_untyped_fp8(device, shape.untyped_fp8, error));
+    TRY(prepare_kernel(choice.attention.kernel, device, error));
+    TRY(prepare_kernel(merge_kernel(shape.value_columns), device, error));
     choice.split = choose_split(shape, choice.attention, device->processors);
-    plan->workspace_bytes = 0;
-    reserve(plan, sizeof(Offenders));
-    choice.offends = reserve(plan, shape.batch);
-    plan->zeroed_bytes = plan->workspace_bytes;
+    plan->workspace_bytes = plan->zeroed_bytes = 0;
     if (choice.quantizes_q) TRY(plan_quantizer(device, shape, plan, &choice, error));
-    choice.partials = reserve(plan, count_partials(shape, choice.split) * sizeof(Partial));
+    choice.offenders = reserve(plan, sizeof(Offenders));
+    choice.offends = reserve(plan, shape.batch * sizeof OFFENDS);
+    const uint64_t groups = shape.value_columns / PARTIAL_GROUP;
+    const uint64_t partial_bytes =
+        2 * shape.value_columns + divide_up<uint64_t>(groups * sizeof(PartialGroup), 16) * 16;
+    choice.partials = reserve(plan, count_partials(shape, choice.split) * partial_bytes);
     store_choice(plan, choice);
     return DCD_OK;
 }
 
 Stretch share_among(int64_t span, int teams) { return {span, span / teams}; }
 
-int64_t index_span(const mla_decode_args &args) {
+int64_t index_span(const attention_args &args) {
     if (args.index.dtype == DCD_NO_DTYPE || args.index_entries == 0) return 0;
-    const mla_decode_shape &shape = args.shape;
+    const attention_shape &shape = args.shape;
     const int rows = shape.addressing == KV_TOPK    ? shape.tokens
                      : shape.addressing == KV_TABLE ? shape.batch
                                                     : 1;
     return (rows - 1) * args.index.stride[0] + int64_t{4} * args.index_entries;
 }
 
-int64_t q_span(const mla_decode_args &args) {
-    return (args.shape.tokens - 1) * args.q.stride[0] + (args.shape.heads - 1) * args.q.stride[1] +
-           MLA_KEY * static_cast<int64_t>(dcd_dtype_size(args.q.dtype));
+int64_t q_span(const attention_args &args) {
+    const attention_shape &shape = args.shape;
+    return (shape.tokens - 1) * args.q.stride[0] +
+           (shape.kv_heads * shape.heads - 1) * args.q.stride[1] +
+           shape.key_columns * static_cast<int64_t>(dcd_dtype_size(args.q.dtype));
 }
 
-Params make_params(const Choice &choice, const mla_decode_args &args, const op_context &context) {
+bool is_settled(const attention_args &args, uint32_t constants) {
+    const auto stays = [&](const operand &tensor, int number) {
+        return tensor.dtype == DCD_NO_DTYPE || (constants >> number & 1);
+    };
+    return stays(args.qo_indptr, args.number.qo_indptr) &&
+           stays(args.kv_indptr, args.number.kv_indptr) && stays(args.kv_lens, args.number.kv_lens);
+}
+
+Params make_params(const Choice &choice, const attention_args &args, const op_context &context) {
     char *workspace = static_cast<char *>(context.workspace);
     Params p = {args, choice.split};
     p.by_page_size = Divisor::of(std::max(args.cache.page_size, 1));
     p.by_heads = Divisor::of(args.shape.heads);
     p.by_teams = Divisor::of(p.split.teams);
+    p.by_team_rows = Divisor::of(p.split.team_rows);
+    p.early_rows = choice.early_rows;
+    p.settled = is_settled(args, context.constants);
     p.inverse_cap = args.shape.capped ? LN_2 / args.logit_cap : 0;
     p.index_share = share_among(index_span(args), p.split.teams);
     p.q_share = share_among(q_span(args), p.split.teams);
-    p.partials = reinterpret_cast<Partial *>(workspace + choice.partials);
-    p.offenders = reinterpret_cast<Offenders *>(workspace);
-    p.offends = reinterpret_cast<uint8_t *>(workspace + choice.offends);
+    p.partials = workspace + choice.partials;
+    p.offenders = reinterpret_cast<Offenders *>(workspace + choice.offenders);
+    p.offends = reinterpret_cast<uint64_t *>(workspace + choice.offends);
     p.fault = context.fault;
     return p;
 }
@@ -163,7 +192,7 @@ Params make_params(const Choice &choice, const mla_decode_args &args, const op_c
 dcd_code launch_decode(const op_plan *plan, const op_args *op, const op_context *context,
                        dcd_error *error) {
     const auto choice = load_choice<Choice>(plan);
-    mla_decode_args args = op->mla_decode;
+    attention_args args = op->mla_decode; // gqa_decode's too
     if (choice.quantizes_q) TRY(quantize_q(choice, *context, &args, error));
     const Params p = make_params(choice, args, *context);
     const AttentionKernel &attention = choice.attention;
@@ -171,11 +200,12 @@ dcd_code launch_decode(const op_plan *plan, const op_args *op, const op_context 
     const size_t shared_bytes = attention.shared_bytes;
     TRY(launch_kernel(attention.kernel, {grid, dim3(attention.threads), shared_bytes, 1, true},
                       context->stream, error, p));
-    return launch_kernel(merge_kernel(), {grid, MERGE_THREADS, choice.merge_padding, 1, true},
-                         context->stream, error, p);
+    return launch_kernel(merge_kernel(args.shape.value_columns),
+                         {grid, MERGE_THREADS, choice.merge_padding, 1, true}, context->stream,
+                         error, p);
 }
 
 } // namespace
-} // namespace mla
+} // namespace attention
 
 #endif

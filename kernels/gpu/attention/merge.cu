@@ -1,18 +1,16 @@
-// The kernel that ends every mla_decode: it adds up the partials, and writes the results that no
-// attention block owns (empty requests, offenders, tokens of no request).
+// The kernel that ends every attention call: it adds up the partials, and writes the results that
+// no attention block owns (empty requests, offenders, tokens of no request).
 //
 // It has the attention kernel's grid and runs beside it, so that by the time the partials exist
 // only their loads are left to do. A block finds the same pieces as its twin, and for piece i of a
 // pass of n it merges the i-th n-th of that pass's results. A thread takes eight columns at a time
 // from a few partials; where there are more, several lanes share the columns. The order
 // of the additions depends on n alone.
-#include "kernels/gpu/mla/kernels.h"
-#include "kernels/gpu/mla/results.cuh"
+#include "kernels/gpu/attention/kernels.h"
+#include "kernels/gpu/attention/results.cuh"
 
-namespace mla {
+namespace attention {
 namespace {
-
-constexpr int CHUNKS = MLA_VALUE / 8; // of 16 bytes, in a row of results
 
 // ---- Zeros ----
 
@@ -25,10 +23,10 @@ DEVICE void zero_queries(const Params &p, int first, int end, int step) {
 #pragma unroll 1
     for (int query = first; query < end; query += step) {
 #pragma unroll 1
-        for (int head = 0; head < p.shape.heads; head++) {
+        for (int head = 0; head < p.shape.kv_heads * p.shape.heads; head++) {
             auto *chunks = reinterpret_cast<uint4 *>(out_row(p, {query, head}));
-#pragma unroll
-            for (int i = CHUNKS - WARP_SIZE; i >= 0; i -= WARP_SIZE) chunks[i + lane] = {};
+#pragma unroll 1
+            for (int i = lane; i < p.shape.value_columns / 8; i += WARP_SIZE) chunks[i] = {};
             if (lane == 0) store_lse(p, {query, head}, -INFINITY);
         }
     }
@@ -42,7 +40,7 @@ DEVICE void zero_idle_queries(const Params &p, bool bad_call) {
     int owned_begin = 0, owned_end = bad_call ? 0 : tokens;
     if (p.shape.ragged && !bad_call) {
         const int first = read_once(entries_of(p.qo_indptr));
-        if (first < 0 || first > tokens) *p.fault = FAULT_WORD(MLA_QO_INDPTR, 0, first);
+        if (first < 0 || first > tokens) *p.fault = FAULT_WORD(p.number.qo_indptr, 0, first);
         owned_begin = min(max(first, 0), tokens);
         owned_end = min(max(read_once(entries_of(p.qo_indptr) + p.shape.batch), 0), tokens);
     }
@@ -54,7 +52,7 @@ DEVICE void zero_idle_queries(const Params &p, bool bad_call) {
         if (r.fault)
             *p.fault = r.fault;
         else if (bad_call && r.falls) // the fall that let others reuse entries may have no queries
-            *p.fault = FAULT_WORD(MLA_KV_INDPTR, request + 1,
+            *p.fault = FAULT_WORD(p.number.kv_indptr, request + 1,
                                   read_once(entries_of(p.kv_indptr) + request + 1));
         if (r.length == 0) zero_queries(p, r.first_query, r.first_query + r.queries, 1);
     }
@@ -71,7 +69,7 @@ DEVICE void zero_offenders(const Params &p) {
 #pragma unroll 1
     for (int request = threadIdx.x / WARP_SIZE; request < p.shape.batch;
          request += MERGE_THREADS / WARP_SIZE) {
-        if (!any_lane(p.offends[request])) continue;
+        if (!any_lane(p.offends[request] == OFFENDS)) continue;
         const CheckedRequest r = read_request(p, request);
         zero_queries(p, r.first_query, r.first_query + r.queries, 1);
         p.offends[request] = 0;
@@ -87,7 +85,7 @@ struct Share {
     uint32_t first, start; // piece 0's partials, and piece i's at start + i * step
     uint32_t step;
     int first_row;
-    int begin, end; // chunks, counted along the block's query rows
+    int begin, end; // chunks of eight columns, counted along the block's query rows
 };
 
 DEVICE Share share_of(const Params &p, const Piece &piece, uint32_t total) {
@@ -111,8 +109,9 @@ DEVICE Share share_of(const Params &p, const Piece &piece, uint32_t total) {
         share.step = balanced_partial(p, first_team + 1, false) - share.start;
     }
     share.first_row = piece.first_row;
-    share.begin = piece.rows * CHUNKS * number / share.pieces;
-    share.end = piece.rows * CHUNKS * (number + 1) / share.pieces;
+    const int chunks = piece.rows * (p.shape.value_columns / 8);
+    share.begin = chunks * number / share.pieces;
+    share.end = chunks * (number + 1) / share.pieces;
     return share;
 }
 
@@ -132,22 +131,27 @@ struct Shares {
 // The attention kernel, which a thread awaits as late as it can.
 struct Twin {
     bool ended = false;
-    uint32_t offended = 0;
+    uint64_t mark = 0;
 
     DEVICE void await(const Params &p) {
         if (ended) return;
         wait_for_previous_grid();
-        offended = __ldcg(&p.offenders->any);
+        mark = __ldcg(&p.offenders->any);
         ended = true;
     }
 };
 
 // Eight columns of up to DEPTH partials.
-template <int DEPTH> struct Terms {
+template <int COLUMNS, int DEPTH> struct Terms {
+    using Row = Partial<COLUMNS>;
+    static constexpr int CHUNKS = COLUMNS / 8;
+    static constexpr bool GQA = COLUMNS != MLA_VALUE; // which may have gates, and has no lse
+
     const char *leader, *others; // the columns in the first partial, and in partial i less i steps
     int to_group, count;
     uint4 *out;
     float *lse;
+    uint4 gates = {};
     uint4 values[DEPTH];
     float2 groups[DEPTH];
 
@@ -155,27 +159,29 @@ template <int DEPTH> struct Terms {
     DEVICE void aim(const Params &p, const Share &share, int chunk, int first) {
         const uint32_t row = uint32_t(chunk) / CHUNKS, column = uint32_t(chunk) % CHUNKS * 8;
         const auto columns_of = [&](uint32_t partial) {
-            return reinterpret_cast<const char *>(&p.partials[partial + row].value[column]);
+            return reinterpret_cast<const char *>(
+                &partial_at<COLUMNS>(p, partial + row)->value[column]);
         };
         others = columns_of(share.start + first * share.step);
         leader = first == 0 ? columns_of(share.first) : others;
-        to_group = offsetof(Partial, group) + column / PARTIAL_GROUP * sizeof(PartialGroup) -
+        to_group = offsetof(Row, group) + column / PARTIAL_GROUP * sizeof(PartialGroup) -
                    column * sizeof(uint16_t);
         count = chunk < share.end ? share.pieces - first : 0;
         const QueryRow target = query_row(p, share.first_row + row);
         const bool stores = chunk < share.end && first == 0;
         out = stores ? reinterpret_cast<uint4 *>(out_row(p, target)) + column / 8 : nullptr;
-        lse = stores && column == 0 ? lse_of(p, target) : nullptr;
+        lse = !GQA && stores && column == 0 ? lse_of(p, target) : nullptr;
+        if (GQA && stores && is_gated(p)) gates = load_gates(p, target, column);
         pin(leader);
         pin(others);
         pin(out);
-        pin(lse);
+        if (!GQA) pin(lse);
     }
 
     DEVICE void load(const Share &share) {
 #pragma unroll
         for (int i = 0; i < DEPTH; i++) {
-            const char *columns = i == 0 ? leader : others + i * share.step * sizeof(Partial);
+            const char *columns = i == 0 ? leader : others + i * share.step * sizeof(Row);
             values[i] = {};
             groups[i] = {-INFINITY, 0};
             if (i >= count) continue;
@@ -210,6 +216,7 @@ template <int DEPTH> struct Terms {
             for (float &x : merged) x += lane_xor(x, d);
         }
         const float factor = sum == 0 ? 0 : __fdividef(1, sum);
+        if (GQA && out && is_gated(p)) apply_gates(gates, merged);
         if (out)
             *out = out_is_f16(p) ? pack_eight<__half>(merged, factor)
                                  : pack_eight<__nv_bfloat16>(merged, factor);
@@ -218,7 +225,7 @@ template <int DEPTH> struct Terms {
 };
 
 // A thread takes WIDTH chunks at a time, each from DEPTH partials.
-template <int WIDTH, int DEPTH>
+template <int COLUMNS, int WIDTH, int DEPTH>
 DEVICE void merge_share(const Params &p, const Share &share, Twin &twin) {
     const int shift = WIDTH > 1 ? 0 : 32 - __clz((share.pieces - 1) / DEPTH);
     // Neighbouring lanes read neighbouring chunks; lanes that share one lie `apart`.
@@ -227,29 +234,30 @@ DEVICE void merge_share(const Params &p, const Share &share, Twin &twin) {
     const int own = threadIdx.x / WARP_SIZE * apart + (lane & (apart - 1));
 #pragma unroll 1
     for (int first = share.begin + own; any_lane(first < share.end); first += WIDTH * stride) {
-        Terms<DEPTH> terms[WIDTH];
+        Terms<COLUMNS, DEPTH> terms[WIDTH];
 #pragma unroll
         for (int i = 0; i < WIDTH; i++) terms[i].aim(p, share, first + i * stride, sharer * DEPTH);
         twin.await(p);
 #pragma unroll
-        for (Terms<DEPTH> &chunk : terms) chunk.load(share);
+        for (Terms<COLUMNS, DEPTH> &chunk : terms) chunk.load(share);
 #pragma unroll
-        for (Terms<DEPTH> &chunk : terms) chunk.merge(p, apart);
+        for (Terms<COLUMNS, DEPTH> &chunk : terms) chunk.merge(p, apart);
     }
 }
 
-// Except for three pieces, each choice covers 16 query rows in one trip to the L2.
-DEVICE void merge(const Params &p, const Share &share, Twin &twin) {
+// Except for three pieces, each choice covers 16 query rows of MLA in one trip to the L2.
+template <int COLUMNS> DEVICE void merge(const Params &p, const Share &share, Twin &twin) {
     if (share.pieces <= 2)
-        merge_share<2, 2>(p, share, twin);
+        merge_share<COLUMNS, 2, 2>(p, share, twin);
     else if (share.pieces == 3 || (__popc(share.pieces) == 1 && share.pieces <= 4 * WARP_SIZE))
-        merge_share<1, 4>(p, share, twin);
+        merge_share<COLUMNS, 1, 4>(p, share, twin);
     else
-        merge_share<1, MAX_PIECES / WARP_SIZE>(p, share, twin);
+        merge_share<COLUMNS, 1, MAX_PIECES / WARP_SIZE>(p, share, twin);
 }
 
-__global__ void __launch_bounds__(MERGE_THREADS, 4)
-    mla_merge(const __grid_constant__ Params parameters) {
+template <int COLUMNS>
+__global__ void __launch_bounds__(MERGE_THREADS, COLUMNS == MLA_VALUE ? 4 : 3)
+    attention_merge(const __grid_constant__ Params parameters) {
     const Params &p = hold_parameters(parameters);
     __shared__ Schedule<MERGE_THREADS> schedule;
     __shared__ Shares shares;
@@ -265,16 +273,21 @@ __global__ void __launch_bounds__(MERGE_THREADS, 4)
             __syncthreads();
             count = shares.count;
 #pragma unroll 1
-            for (int i = 0; i < count; i++) merge(p, shares.of[i], twin);
+            for (int i = 0; i < count; i++) merge<COLUMNS>(p, shares.of[i], twin);
             if (count == Shares::MOST) __syncthreads();
         }
     } while (schedule.next_window(p));
     twin.await(p);
-    if (twin.offended) zero_offenders(p);
+    if (twin.mark == OFFENDS) zero_offenders(p);
 }
 
 } // namespace
 
-Kernel merge_kernel() { return mla_merge; }
+Kernel merge_kernel(int columns) {
+    return columns == 64    ? attention_merge<64>
+           : columns == 128 ? attention_merge<128>
+           : columns == 256 ? attention_merge<256>
+                            : attention_merge<MLA_VALUE>;
+}
 
-} // namespace mla
+} // namespace attention

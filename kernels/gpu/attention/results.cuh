@@ -1,14 +1,32 @@
 // Where an attention kernel leaves a query row's result: in `out` and `lse` if the piece is whole,
 // otherwise in a Partial for the merge kernel.
-#ifndef DECODED_KERNELS_GPU_MLA_RESULTS_CUH
-#define DECODED_KERNELS_GPU_MLA_RESULTS_CUH
+#ifndef DECODED_KERNELS_GPU_ATTENTION_RESULTS_CUH
+#define DECODED_KERNELS_GPU_ATTENTION_RESULTS_CUH
 
-#include "kernels/gpu/mla/schedule.cuh"
+#include "kernels/gpu/attention/schedule.cuh"
+#include "kernels/gpu/formats.cuh"
 
-namespace mla {
+namespace attention {
 
 DEVICE char *out_row(const Params &p, QueryRow row) {
     return p.out.data + row.query * p.out.stride[0] + row.head * p.out.stride[1];
+}
+
+template <int COLUMNS> DEVICE Partial<COLUMNS> *partial_at(const Params &p, uint32_t number) {
+    return static_cast<Partial<COLUMNS> *>(p.partials) + number;
+}
+
+DEVICE bool is_gated(const Params &p) { return p.gate.dtype != DCD_NO_DTYPE; }
+
+DEVICE uint4 load_gates(const Params &p, QueryRow row, int column) {
+    return load_once<uint4>(p.gate.data + row.query * p.gate.stride[0] +
+                            row.head * p.gate.stride[1] + 2 * column);
+}
+
+DEVICE void apply_gates(uint4 gates, float (&x)[8]) {
+    const Octet logits = Octet::unpack<__nv_bfloat16>(gates);
+#pragma unroll
+    for (int i = 0; i < 8; i++) x[i] *= __fdividef(1, 1 + fast_exp2(-LOG2_E * logits.value[i]));
 }
 
 // Null if the call wants no lse.
@@ -31,7 +49,7 @@ template <class Half> DEVICE uint4 pack_eight(const float (&x)[8], float factor)
 }
 
 // Stores a thread's columns of one query row, all within one group of PARTIAL_GROUP columns.
-class ResultRow {
+template <int COLUMNS> class ResultRow {
   public:
     // The result is the accumulators times `factor`, which is 0 if the query saw no row. `bound` is
     // at least the magnitude of each accumulator in the group, and the same in all its threads; a
@@ -43,7 +61,7 @@ class ResultRow {
             to_stored = factor;
         } else {
             const uint32_t exponent = max(__float_as_uint(bound) >> 23, 15u);
-            values = reinterpret_cast<char *>(p.partials + piece.partial + row);
+            values = reinterpret_cast<char *>(partial_at<COLUMNS>(p, piece.partial + row));
             to_stored = __uint_as_float((268 - exponent) << 23); // the bound goes below 2^15
             from_stored = __uint_as_float((exponent - 14) << 23) * factor;
         }
@@ -58,7 +76,7 @@ class ResultRow {
     DEVICE void finish(const Params &p, const Piece &piece, int row, int group,
                        float log2_sum) const {
         if (!piece.whole)
-            reinterpret_cast<Partial *>(values)->group[group] = {log2_sum, from_stored};
+            reinterpret_cast<Partial<COLUMNS> *>(values)->group[group] = {log2_sum, from_stored};
         else if (group == 0)
             store_lse(p, query_row(p, piece.first_row + row), log2_sum);
     }
@@ -69,6 +87,6 @@ class ResultRow {
     bool f16;
 };
 
-} // namespace mla
+} // namespace attention
 
 #endif

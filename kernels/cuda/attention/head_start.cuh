@@ -1,12 +1,13 @@
 // Planning a call while the previous kernel ends. The schedule and its first piece take 2 us of
 // dependent instructions, so they are worked out from bounds that the previous kernel may yet
 // change. Once it has ended the bounds are read again, and if any differs the work is done anew.
-#ifndef DECODED_KERNELS_CUDA_MLA_HEAD_START_CUH
-#define DECODED_KERNELS_CUDA_MLA_HEAD_START_CUH
+#ifndef DECODED_KERNELS_CUDA_ATTENTION_HEAD_START_CUH
+#define DECODED_KERNELS_CUDA_ATTENTION_HEAD_START_CUH
 
-#include "kernels/gpu/mla/schedule.cuh"
+#include "kernels/cuda/parts/warpgroup.cuh"
+#include "kernels/gpu/attention/schedule.cuh"
 
-namespace mla {
+namespace attention {
 
 // In shared memory: a cursor's first step.
 struct HeadStart {
@@ -46,7 +47,7 @@ template <int WINDOW> class HeadStartCursor : Cursor<WINDOW> {
 // While the block plans, 128 threads warm the L2 with the indices and queries that this team needs
 // first if the lengths are equal. If not, some other team needs them.
 DEVICE void prefetch_inputs(const Params &p, int thread) {
-    constexpr int LINE = 128, INDEX_LINES = 16;
+    constexpr int THREADS = 128, LINE = 128, INDEX_LINES = 16;
     const auto prefetch = [](const operand &tensor, const Stretch &share, int line) {
         const int64_t offset = share.step * this_team() + line * LINE;
         if (line * LINE < share.step + LINE && offset < share.span)
@@ -54,8 +55,21 @@ DEVICE void prefetch_inputs(const Params &p, int thread) {
     };
     if (thread < INDEX_LINES)
         prefetch(p.index, p.index_share, thread);
-    else
+    else if (thread < THREADS)
         prefetch(p.q, p.q_share, thread - INDEX_LINES);
+}
+
+// Starts the piece's first cache rows on their way to the L2, where a kernel that is still running
+// may yet change them. All threads call this, and each warp takes a few rows.
+DEVICE void prefetch_rows(const Params &p, const Piece &piece) {
+    const int at = threadIdx.x % WARP_SIZE * (blockDim.x / WARP_SIZE) + threadIdx.x / WARP_SIZE;
+    if (at >= min(piece.count, p.early_rows)) return;
+    if (p.split.member_rows > 0 && at % p.split.members != this_member()) return;
+    const CacheRow row = RowList::peek(p, piece.begin + at, piece.fetch(p, at));
+    if (!row.exists()) return;
+    const char *keys = row.in(p.cache.kv) + kv_head_offset(p);
+    bulk_prefetch_l2(keys, p.cache.row_bytes);
+    if (p.values) bulk_prefetch_l2(p.values + (keys - p.cache.kv.data), p.cache.row_bytes);
 }
 
 // wait_for_previous_grid, start_next_grid and Schedule::open in one, for all threads. A batch that
@@ -63,6 +77,7 @@ DEVICE void prefetch_inputs(const Params &p, int thread) {
 template <int WINDOW>
 DEVICE void open_with_head_start(const Params &p, Schedule<WINDOW> &schedule, HeadStart &start) {
     const bool planner = threadIdx.x == blockDim.x - 1;
+    prefetch_inputs(p, blockDim.x - 1 - threadIdx.x);
     bool waited = p.shape.batch > WINDOW;
     if (waited) {
         wait_for_previous_grid();
@@ -75,14 +90,24 @@ DEVICE void open_with_head_start(const Params &p, Schedule<WINDOW> &schedule, He
         const bool checkable = schedule.open(p, bounds);
         if (waited) return;
         if (planner) HeadStartCursor<WINDOW>::take_first_step(p, schedule, start);
+        __syncthreads();
+        if (start.found) prefetch_rows(p, start.piece);
         wait_for_previous_grid();
         start_next_grid();
+        if (p.settled) return;
         const Bounds guess = bounds;
         bounds = schedule.own_bounds(p);
         if (!__syncthreads_or(!checkable || !bounds.same_as(guess))) return;
     }
 }
 
-} // namespace mla
+// How a kernel with warpgroups in different roles begins. Gives the thread's warpgroup.
+template <class Shared> DEVICE int open_in_groups(const Params &p, Shared &s) {
+    if (threadIdx.x == blockDim.x - WARP_SIZE - 1) s.init_barriers();
+    open_with_head_start(p, s.schedule, s.head_start);
+    return lane_read(threadIdx.x / GROUP_THREADS, 0);
+}
+
+} // namespace attention
 
 #endif

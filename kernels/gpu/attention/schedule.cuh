@@ -17,12 +17,12 @@
 //     } while (schedule.next_window(p));          // all threads
 //
 // Requests that are empty or whose bounds are bad have no pieces; the merge kernel writes theirs.
-#ifndef DECODED_KERNELS_GPU_MLA_SCHEDULE_CUH
-#define DECODED_KERNELS_GPU_MLA_SCHEDULE_CUH
+#ifndef DECODED_KERNELS_GPU_ATTENTION_SCHEDULE_CUH
+#define DECODED_KERNELS_GPU_ATTENTION_SCHEDULE_CUH
 
-#include "kernels/gpu/mla/requests.cuh"
+#include "kernels/gpu/attention/requests.cuh"
 
-namespace mla {
+namespace attention {
 
 constexpr int LANES = WARP_SIZE;
 // With a piece limit, no piece but a pass's last is shorter than this many cache rows.
@@ -30,6 +30,11 @@ constexpr int SHORTEST_FIXED_PIECE = 256;
 
 DEVICE int this_member() { return static_cast<int>(blockIdx.x); }
 DEVICE int this_team() { return static_cast<int>(blockIdx.y); }
+
+// Of this block's KV head, within a cache row.
+DEVICE int64_t kv_head_offset(const Params &p) {
+    return p.split.member_heads > 0 ? this_member() * p.cache.kv.stride[2] : 0;
+}
 
 // The sum over this lane and those below it.
 DEVICE uint32_t running_sum(uint32_t value) {
@@ -45,8 +50,12 @@ DEVICE uint32_t units_in(const Params &p, uint32_t cache_rows) {
     return (cache_rows + (1u << p.split.unit_shift) - 1) >> p.split.unit_shift;
 }
 
+DEVICE uint32_t passes_of(const Params &p, int queries) {
+    return p.by_team_rows.divide(queries * p.split.query_rows + p.split.team_rows - 1);
+}
+
 DEVICE uint32_t cost_of(const Params &p, const Request &r) {
-    return r.length == 0 ? 0 : p.split.passes[r.queries] * (units_in(p, r.length) + 1);
+    return r.length == 0 ? 0 : passes_of(p, r.queries) * (units_in(p, r.length) + 1);
 }
 
 // Where a team's run begins. No run is empty, unless all after it are.
@@ -82,7 +91,7 @@ struct QueryRow {
 
 DEVICE QueryRow query_row(const Params &p, int call_row) {
     const int query = static_cast<int>(p.by_heads.divide(call_row));
-    return {query, call_row - query * p.shape.heads};
+    return {query, call_row - query * p.shape.heads + this_member() * p.split.member_heads};
 }
 
 DEVICE const char *query_at(const Params &p, int call_row) {
@@ -108,10 +117,12 @@ struct Piece {
         return at < uint32_t(count) ? list.locate(p, begin + at, entry) : CacheRow{-1, 0};
     }
 
-    // How many of this piece's cache rows its query row i sees. May be 0 or negative.
+    // How many of this piece's cache rows its query row i sees. With the causal mask, the piece's
+    // last row sees them all, or else the piece has one cache row, which nobody sees.
     DEVICE int visible(const Params &p, int i) const {
         if (!p.shape.causal || p.shape.addressing == KV_TOPK) return count;
-        return min(count, length - begin - (last_query - query_row(p, first_row + i).query));
+        const int later_queries = last_query - query_row(p, first_row + i).query;
+        return max(min(count, length - begin - later_queries), 0);
     }
 };
 
@@ -285,12 +296,14 @@ template <int WINDOW> class Cursor {
 
         int query = r.first_query, rows = r.queries * p.shape.heads;
         if (p.shape.addressing == KV_TOPK) { // each query has its own list, and its own passes
-            const uint32_t own = pass / p.split.passes[1];
+            const uint32_t own = pass / passes_of(p, 1);
             query += static_cast<int>(own);
-            pass -= own * p.split.passes[1];
+            pass -= own * passes_of(p, 1);
             rows = p.shape.heads;
+        } else { // a prompt's early passes are shorter than they count, so they alternate with late
+            pass = pass % 2 ? passes_of(p, r.queries) - 1 - pass / 2 : pass / 2;
         }
-        const int skipped = (pass * p.split.members + this_member()) * p.split.block_rows;
+        const int skipped = pass * p.split.team_rows + this_member() * p.split.member_rows;
         piece.list = RowList::of(p, s.first_request + slot, r.first_entry, query);
         piece.begin = static_cast<int>(first << p.split.unit_shift);
         piece.count = min(last << p.split.unit_shift, uint32_t(r.length)) - piece.begin;
@@ -301,10 +314,12 @@ template <int WINDOW> class Cursor {
                                                 : balanced_partial(p, this_team(), first == 0);
         piece.length = r.length;
         piece.last_query = r.first_query + r.queries - 1;
-        return piece.rows > 0;
+        if (piece.rows <= 0) return false;
+        if (r.queries > 1) piece.count = max(piece.visible(p, piece.rows - 1), 1);
+        return true;
     }
 };
 
-} // namespace mla
+} // namespace attention
 
 #endif

@@ -2,15 +2,19 @@
 //
 // The client can change any of them at any time. So each value is read once, checked, and used as
 // it was checked; threads that must agree get it from one reader (see schedule.cuh).
-#ifndef DECODED_KERNELS_GPU_MLA_REQUESTS_CUH
-#define DECODED_KERNELS_GPU_MLA_REQUESTS_CUH
+#ifndef DECODED_KERNELS_GPU_ATTENTION_REQUESTS_CUH
+#define DECODED_KERNELS_GPU_ATTENTION_REQUESTS_CUH
 
-#include "kernels/gpu/mla/params.h"
+#include "kernels/gpu/attention/params.h"
 
-namespace mla {
+namespace attention {
 
 DEVICE const int *entries_of(const operand &tensor) {
     return reinterpret_cast<const int *>(tensor.data);
+}
+
+DEVICE float scalar_or_one(const operand &scalar, bool present) {
+    return present ? load_once<float>(scalar.data) : 1;
 }
 
 struct alignas(16) Request {
@@ -58,10 +62,10 @@ DEVICE CheckedRequest check_request(const Params &p, int request, const Bounds &
     r.falls = end < first;
     const bool bad_first_query = first_query < 0 || first_query > p.shape.tokens;
     if (bad_first_query || end_query < first_query || end_query > p.shape.tokens ||
-        end_query - first_query > MAX_REQUEST_TOKENS) {
+        end_query - first_query > p.most_queries) {
         r.bad_queries = true;
-        r.fault = bad_first_query ? FAULT_WORD(MLA_QO_INDPTR, request, first_query)
-                                  : FAULT_WORD(MLA_QO_INDPTR, request + 1, end_query);
+        r.fault = bad_first_query ? FAULT_WORD(p.number.qo_indptr, request, first_query)
+                                  : FAULT_WORD(p.number.qo_indptr, request + 1, end_query);
         return r;
     }
     r.first_query = first_query;
@@ -70,8 +74,8 @@ DEVICE CheckedRequest check_request(const Params &p, int request, const Bounds &
 
     const bool bad_first = first < 0 || first > p.index_entries;
     if (bad_first || r.falls || end > p.index_entries) {
-        r.fault = bad_first ? FAULT_WORD(MLA_KV_INDPTR, request, first)
-                            : FAULT_WORD(MLA_KV_INDPTR, request + 1, end);
+        r.fault = bad_first ? FAULT_WORD(p.number.kv_indptr, request, first)
+                            : FAULT_WORD(p.number.kv_indptr, request + 1, end);
         return r;
     }
     r.first_entry = first;
@@ -81,7 +85,7 @@ DEVICE CheckedRequest check_request(const Params &p, int request, const Bounds &
     if (!has_length)
         r.length = static_cast<int>(room); // the cap on a call's work keeps it below 2^31
     else if (length < 0 || length > room)
-        r.fault = FAULT_WORD(MLA_KV_LENS, request, length);
+        r.fault = FAULT_WORD(p.number.kv_lens, request, length);
     else
         r.length = length;
     return r;
@@ -95,8 +99,9 @@ DEVICE CheckedRequest read_request(const Params &p, int request) {
 // the merge kernel replaces all of the request's outputs.
 DEVICE void mark_offender(const Params &p, int request, uint64_t fault) {
     *p.fault = fault;
-    p.offends[request] = 1;
-    p.offenders->any = 1;
+    p.offends[request] = OFFENDS;
+    p.offenders->any = OFFENDS;
+    p.offenders->merged_blocks = 0;
 }
 
 struct CacheRow {
@@ -130,21 +135,24 @@ struct RowList {
         return entries ? read_once(entries + at) : first_entry + at;
     }
 
-    // `entry` is what `fetch` gave for this position. A bad one marks the request.
-    DEVICE CacheRow locate(const Params &p, int position, int entry) const {
+    // `entry` is what `fetch` gave for this position. There is no row for a bad one.
+    DEVICE static CacheRow peek(const Params &p, int position, int entry) {
         const bool topk = p.shape.addressing == KV_TOPK;
-        if (topk && entry < 0) return {-1, 0};
         const int row = topk ? entry : position;
         const int whole_pages = static_cast<int>(p.by_page_size.divide(row));
         const int page = topk ? whole_pages : entry;
-        if (page >= 0 && page < p.cache.pages && p.cache.page_size > 0)
-            return {page, row - whole_pages * p.cache.page_size};
-        const int tensor = topk                           ? MLA_TOPK_INDICES
-                           : p.shape.addressing == KV_CSR ? MLA_KV_INDICES
-                                                          : MLA_BLOCK_TABLE;
-        mark_offender(p, request,
-                      FAULT_WORD(tensor, first_entry + entry_number(p, position), entry));
-        return {-1, 0};
+        if (entry < 0 || page >= p.cache.pages) return {-1, 0};
+        return {page, row - whole_pages * p.cache.page_size};
+    }
+
+    // Likewise, but a bad entry marks the request.
+    DEVICE CacheRow locate(const Params &p, int position, int entry) const {
+        const CacheRow row = peek(p, position, entry);
+        if (!row.exists() && (entry >= 0 || p.shape.addressing != KV_TOPK))
+            mark_offender(
+                p, request,
+                FAULT_WORD(p.number.index, first_entry + entry_number(p, position), entry));
+        return row;
     }
 
   private:
@@ -154,6 +162,6 @@ struct RowList {
     }
 };
 
-} // namespace mla
+} // namespace attention
 
 #endif

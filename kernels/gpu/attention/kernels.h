@@ -1,28 +1,29 @@
-// The kernels of mla_decode as its plan sees them. A call is one attention kernel, then the merge.
-#ifndef DECODED_KERNELS_GPU_MLA_KERNELS_H
-#define DECODED_KERNELS_GPU_MLA_KERNELS_H
+// The kernels as a plan sees them. A call is one attention kernel, then the merge.
+#ifndef DECODED_KERNELS_GPU_ATTENTION_KERNELS_H
+#define DECODED_KERNELS_GPU_ATTENTION_KERNELS_H
 
-#include "kernels/gpu/mla/params.h"
+#include "kernels/gpu/attention/params.h"
 
-namespace mla {
+namespace attention {
 
 using Kernel = void (*)(Params);
 
-// Launched as a dependent of whatever came before, one block to an SM. It must call
+// Launched as a dependent of whatever came before. It must call
 // wait_for_previous_grid before it writes a tensor or relies on one, and start_next_grid only
 // after that.
 struct AttentionKernel {
     Kernel kernel; // null: there is none for this shape
     int threads, shared_bytes;
     int block_rows, unit_shift; // see Split
+    int blocks_per_processor = 1;
 };
 
 // Its blocks wait beside the attention kernel's if that leaves them 16384 registers and 7 KiB of
 // shared memory. Otherwise they start as those end, which costs about a microsecond.
 constexpr int MERGE_THREADS = 256, MERGE_SHARED_BYTES = 7 * 1024;
 constexpr int MAX_PIECES = 8 * WARP_SIZE; // of one pass: eight to each lane of a warp
-Kernel merge_kernel();
+Kernel merge_kernel(int value_columns);
 
-} // namespace mla
+} // namespace attention
 
 #endif
