@@ -67,11 +67,11 @@ template <int COUNT> DEVICE void adapt_fp8(uint32_t (&words)[COUNT]) {
     if (overflows & ~MAGNITUDES) words[0] = 0x80;
 }
 
-// Four adapted codes, as bf16.
-DEVICE uint2 widen_fp8(uint32_t codes) {
+// Four adapted codes, in 16 bits.
+template <class Half = __nv_bfloat16> DEVICE uint2 widen_fp8(uint32_t codes) {
     const f32x2 low = __builtin_amdgcn_cvt_pk_f32_fp8(codes, false);
     const f32x2 high = __builtin_amdgcn_cvt_pk_f32_fp8(codes, true);
-    return pack_exact<__nv_bfloat16>(f32x4{low[0], low[1], high[0], high[1]});
+    return pack_exact<Half>(f32x4{low[0], low[1], high[0], high[1]});
 }
 
 // A B + sums, of adapted codes.
