@@ -139,4 +139,127 @@ def copy():
     return Problem("copy", arguments, [], {"dst": np.stack([src[3], dst[1], dst[2] * 0])})
 
 
+def normed(x, weight):
+    return wide(x) / np.sqrt(np.mean(wide(x) ** 2, -1, keepdims=True) + 0.01) * (1 + wide(weight))
+
+
+def gated(both):
+    gate, up = np.split(wide(both), 2, -1)
+    return gate * sigmoid(gate) * up
+
+
+def fp8_gemv():
+    w, x, weight, residual = (
+        normal(23, 48, 32, dtype=E4M3),
+        normal(24, 19, 32),
+        normal(25, 32),
+        normal(26, 19, 24),
+    )
+    arguments = dict(x=x, w=w, w_scale=np.full((1, 1), 0.5, np.float32), alpha=0.25)
+    arguments.update(
+        norm_weight=weight, norm_eps=0.01, norm_offset=1, activation="swiglu", residual=residual
+    )
+    return Problem(
+        "fp8_gemv", arguments, [gated(normed(x, weight) @ wide(w).T / 8) + wide(residual)]
+    )
+
+
+def experts():
+    x, (up, scales), down = normal(27, 3, 32), packed(28, 5, 64, 32), normal(29, 5, 32, 32)
+    ids, weights = np.array([[4, 0], [1, 4], [2, 3]]), normal(30, 3, 2, dtype=np.float32)
+    inner = gated(np.einsum("tpfd,td->tpf", unpack(up, scales)[ids], wide(x)) / 8)
+    arguments = dict(x=x, expert_ids=ids, expert_weights=weights, w_down=down)
+    arguments.update(w_up=up, w_up_scale=scales, up_alpha=0.125)
+    return Problem(
+        "experts", arguments, [np.einsum("tp,tpdf,tpf->td", weights, wide(down)[ids], inner)]
+    )
+
+
+def route():
+    scores = normal(31, 3, 12, dtype=np.float32)
+    ids = np.argsort(-scores)[:, :2]
+    weights = 2 * sigmoid(wide(np.take_along_axis(scores, ids, 1)))
+    return Problem(
+        "route", dict(scores=scores, top_k=2, scoring="sigmoid", scale=2), [ids, weights]
+    )
+
+
+def embed():
+    table, ids = normal(32, 7, 24), np.array([6, 0, 6])
+    return Problem("embed", dict(table=table, ids=ids), [table[ids]])
+
+
+def rms_norm():
+    x, weight, residual = normal(33, 3, 2, 24), normal(34, 24), normal(35, 3, 2, 24)
+    arguments = dict(x=x, weight=weight, residual=residual, eps=0.01, offset=1)
+    return Problem(
+        "rms_norm", arguments, [normed(x + residual, weight)], {"residual": x + residual}
+    )
+
+
+def swiglu():
+    gate, up = normal(36, 2, 3, 24)
+    return Problem("swiglu", dict(gate=gate.copy(), up=up.copy()), [gated(np.hstack([gate, up]))])
+
+
+def rope():
+    x, positions, frequencies = (
+        normal(37, 3, 2, 16),
+        np.array([5, 0, 9]),
+        normal(38, 8, dtype=np.float32),
+    )
+    low, high = np.split(wide(x), 2, -1)
+    turned = (low + 1j * high) * np.exp(1j * positions[:, None, None] * frequencies)
+    arguments = dict(x=x, positions=positions, frequencies=frequencies)
+    return Problem("rope", arguments, [], {"x": np.concatenate([turned.real, turned.imag], -1)})
+
+
+def gqa_append():
+    q, k, v, weight = (
+        normal(39, 3, 2, 64),
+        normal(40, 3, 1, 64),
+        normal(41, 3, 1, 64),
+        normal(42, 64),
+    )
+    caches = {name: np.zeros((1, 4, 1, 64), BF16) for name in ("k_cache", "v_cache")}
+    after = {
+        name: np.concatenate([0 * k[:1], new[::-1]])[None]
+        for name, new in zip(caches, (normed(k, weight), v), strict=True)
+    }
+    arguments = dict(
+        q=q, k=k, v=v, slots=np.array([3, 2, 1]), q_norm=weight, k_norm=weight, **caches
+    )
+    return Problem(
+        "gqa_append", arguments | dict(norm_eps=0.01, norm_offset=1), [normed(q, weight)], after
+    )
+
+
+def gqa_decode():
+    q, k, v = normal(43, 3, 2, 64), normal(44, 3, 4, 1, 64), normal(45, 3, 4, 1, 64)
+    weights = np.exp(np.einsum("thd,tsd->ths", wide(q), wide(k)[:, :, 0]) / 8)
+    arguments = dict(
+        q=q, k_cache=k, v_cache=v, block_table=np.arange(3)[:, None], kv_lens=np.full(3, 4)
+    )
+    return Problem(
+        "gqa_decode", arguments, [weights @ wide(v)[:, :, 0] / weights.sum(-1, keepdims=True)]
+    )
+
+
+def sample():
+    logits = normal(46, 3, 50, dtype=np.float32)
+    arguments = dict(
+        logits=logits, slots=np.arange(3), positions=np.arange(3), return_logprobs=True
+    )
+    return Problem(
+        "sample", arguments, [logits.argmax(1), logits.max(1) - np.log(np.exp(wide(logits)).sum(1))]
+    )
+
+
+def random():
+    out = np.zeros((3, 8), np.float32)
+    return Problem("random", dict(out=out, seed=7, mean=2, deviation=0), [], {"out": out + 2})
+
+
 ALL = [mla_decode, mla_append, quantize_fp8, nvfp4_gemv, gemv, gdn_decode, gdn_conv, copy]
+ALL += [fp8_gemv, experts, route, embed, rms_norm, swiglu, rope, gqa_append, gqa_decode]
+ALL += [sample, random]

@@ -33,11 +33,43 @@ def test_every_op_compiles_into_one_graph(kit, backend):
     made = [make() for make in problems.ALL]
     calls = [(getattr(decoded.ops, each.op), kit.put_all(each.arguments)) for each in made]
     for _, given in calls if backend == "inductor" else []:
-        given |= {k: kit.put(np.array(given[k], "f4")) for k in ("alpha", "kv_scale") if k in given}
+        given |= {
+            k: kit.put(np.array(given[k], "f4"))
+            for k in ("alpha", "up_alpha", "kv_scale")
+            if k in given
+        }
     results = torch.compile(call_all, fullgraph=True, backend=backend)(calls)
     for problem, (_, given), returned in zip(made, calls, results, strict=True):
         check(problem, kit, given, returned)
     decoded.ops.synchronize()
+
+
+def test_outputs_follow_a_symbolic_number_of_tokens(kit):
+    def layer(ids, table, weight, router, up, down):
+        x = decoded.ops.rms_norm(x=decoded.ops.embed(table=table, ids=ids), weight=weight)
+        x = decoded.ops.gemv(x=decoded.ops.swiglu(gate=x, up=x), w=up[0], activation="swiglu")
+        scores = decoded.ops.gemv(x=x, w=router, out_dtype="f32")
+        chosen, weights = decoded.ops.route(scores=scores, top_k=2)
+        x = decoded.ops.experts(
+            x=x, expert_ids=chosen, expert_weights=weights, w_up=up, w_down=down
+        )
+        return decoded.ops.quantize_fp8(x=x)[0].view(torch.uint8)
+
+    shapes = [(40, 32), (32,), (4, 32), (4, 64, 32), (4, 32, 32)]
+    weights = [kit.put(normal(seed, *shape)) for seed, shape in enumerate(shapes)]
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in (3, 32, 20):
+        ids = kit.put(np.arange(tokens, dtype=np.int32))
+        with torch._dynamo.config.patch(error_on_recompile=tokens != 3):
+            assert compiled(ids, *weights).equal(layer(ids, *weights))
+
+
+def test_an_extent_that_the_weights_decide_is_never_stale(kit):
+    compiled = torch.compile(decoded.ops.gemv, fullgraph=True, dynamic=True, backend="aot_eager")
+    torch._dynamo.reset()
+    for matrices, rows in [(2, 6), (3, 10)]:
+        x, w = kit.put(normal(1, 5, 16)), kit.put(normal(2, matrices, rows, 16))
+        assert compiled(x=x, w=w, activation="swiglu").shape == (matrices, 5, rows // 2)
 
 
 def test_one_compilation_serves_every_batch(kit):

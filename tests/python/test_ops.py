@@ -1,8 +1,5 @@
 """Every op and every form of tensor, by each way to run them."""
 
-import inspect
-import math
-
 import ml_dtypes
 import numpy as np
 import problems
@@ -12,6 +9,7 @@ from problems import assert_close, check, normal, packed, unpack, wide
 
 import decoded
 from decoded import _native
+from decoded._catalogue import OPS
 
 
 @pytest.fixture(params=["local", "remote", "local step", "remote step", "in process"])
@@ -35,21 +33,11 @@ def run(request):
     return as_step if "step" in request.param else lambda op, **given: getattr(client, op)(**given)
 
 
-def test_the_signatures_are_the_catalogues():
-    assert {make().op for make in problems.ALL} == set(_native.OPS)
-    for op, facts in _native.OPS.items():
-        signature = inspect.signature(getattr(decoded.ops, op))
-        parameters = dict(signature.parameters)
-        assert set(parameters) - {"return_lse"} == {*facts.roles, *facts.options}
-        assert {each.kind for each in parameters.values()} == {inspect.Parameter.KEYWORD_ONLY}
+def test_every_op_is_in_all_three_places_and_has_a_problem():
+    assert {make().op for make in problems.ALL} == set(OPS)
+    for op in OPS:
         assert getattr(decoded.Client, op) is getattr(decoded.Step, op)
         assert getattr(decoded.Client, op) is getattr(decoded.ops, op).__func__
-        for at, name in enumerate(facts.options):
-            info = _native.client.dcd_op_option(op.encode(), at).contents
-            default = None if math.isnan(info.initial) else pytest.approx(info.initial)
-            if info.choices and default is not None:
-                default = info.choices[int(info.initial)].decode()
-            assert parameters[name].default == default
 
 
 def test_every_code_has_its_exception():
@@ -198,3 +186,15 @@ def test_in_process_has_no_daemons_tensors(local):
     for w in ("published", local.tensor(given["w"])):
         with pytest.raises(decoded.BadArgument, match="w: decoded.ops has no daemon"):
             decoded.ops.gemv(**given | {"w": w})
+
+
+def test_weights_transposed_by_mistake_are_not_taken_for_k_major():
+    w = normal(1, 16, 16, 16).transpose(0, 2, 1)
+    with pytest.raises(decoded.BadArgument, match="w: "):
+        decoded.ops.gemv(x=normal(2, 16, 16, 16).transpose(0, 2, 1), w=w)
+
+
+def test_an_index_tensor_that_is_written_is_not_narrowed():
+    scores, ids = normal(1, 2, 8, dtype=np.float32), np.zeros((2, 3), np.int64)
+    with pytest.raises(decoded.BadArgument, match="expert_ids: got i64"):
+        decoded.ops.route(scores=scores, top_k=3, expert_ids=ids)

@@ -7,28 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from . import _arrays, _dtypes, _native, errors
+from . import _arrays, _dtypes, _k_major, _native, errors
+from ._catalogue import GEMVS, OPS, OptionFacts
 from ._view import View
 
-_INDICES = frozenset(
-    "qo_indptr kv_indptr kv_indices kv_lens block_table topk_indices slots expert_ids src_rows "
-    "dst_rows state_indices cu_seqlens num_accepted_tokens".split()
-)
-SCALARS = ("q_scale", "kv_scale", "alpha")
-GEMVS = ("nvfp4_gemv", "gemv")
 _INT32 = (-(2**31), 2**31 - 1)
-PADDED_ROWS = 128
 
 Allocator = Callable[[Sequence[int], str], Any]
 
 
-def is_k_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether weights are the view [M, K, L]. No [E, M, K] looks like that."""
-    return len(shape) == 3 and strides[1] == 1 and (shape[2] == 1 or strides[2] != 1)
-
-
-def option_value(name: str, value: Any) -> str | float:
-    if name == "out_dtype" and not isinstance(value, str):
+def _option_value(option: OptionFacts, value: Any) -> str | float:
+    name = option.name
+    if option.is_dtype and not isinstance(value, str):
         return _dtypes.name_of(value)
     if isinstance(value, str):
         return value
@@ -60,15 +50,18 @@ class Binding:
     k_major: bool = False
 
     def _add(self, name: str, array: Any) -> None:
-        if name in SCALARS and isinstance(array, float | int):
+        facts = OPS[self.op].tensors[name]
+        if facts.is_scalar and isinstance(array, float | int):
             array = np.float32(array)
         view = _arrays.view_of(array)
-        if view.dtype == "i64" and name in _INDICES:
+        if view.dtype == "i64" and facts.is_index:
             if view.buffer:
                 raise errors.BadArgument(
                     "got i64 in the daemon's memory, needs i32: convert it to int32 before "
                     "client.tensor, or pass a tensor of this process"
                 )
+            if facts.is_written:
+                raise errors.BadArgument(f"got i64, needs i32, since {self.op} writes it")
             twin, refresh = _narrow(array, view)
             self.narrowed[name] = view
             self.refreshers.append(refresh)
@@ -78,30 +71,20 @@ class Binding:
         self.views[name] = view
 
     def _writes(self, name: str, view: View) -> bool:
-        is_scalar = name in SCALARS and view.dtype == "f32"
-        return _native.OPS[self.op].roles[name] != _native.INPUT and not is_scalar
+        facts = OPS[self.op].tensors[name]
+        return facts.is_written and not (facts.is_scalar and view.dtype == "f32")
 
     def writes(self, name: str) -> bool:
         return self._writes(name, self.views[name])
 
-    def _from_k_major(self, name: str, view: View) -> View:
-        if name in ("w_scale", "x_scale") and len(view.shape) == 6:
-            self.options["scale_layout"] = "blocked"
-            return view.permuted(5, 2, 4, 0, 1, 3).reshaped(view.shape[5], -1)
-        if name not in ("w", "w_scale", "x", "x_scale", "out") or len(view.shape) != 3:
-            return view
-        if name == "out":
-            return view.permuted(2, 1, 0)
-        if name in ("x", "x_scale") and view.shape[0] == PADDED_ROWS:
-            view = view.sliced(slice(1))
-        return view.permuted(2, 0, 1)
+    def output_form(self, layout: _native.Layout) -> tuple[str, tuple[int, ...]]:
+        """The dtype and shape of an output that the contract lays out so, as the inputs have it."""
+        dtype, shape, *_ = View.of_layout(layout)
+        x = self.views.get("x") if self.op in GEMVS and not self.k_major else None
+        return dtype, shape[1:] if x and len(x.shape) == 2 and shape[0] == 1 else shape
 
     def add_output(self, name: str, layout: _native.Layout, allocate: Allocator) -> Any:
-        """Makes an output that the contract lays out so, in the form that the inputs have."""
-        dtype, shape, *_ = View.of_layout(layout)
-        x = self.views.get("x")
-        if self.op in GEMVS and x and len(x.shape) == 2 and shape[0] == 1 and not self.k_major:
-            shape = shape[1:]
+        dtype, shape = self.output_form(layout)
         made = allocate(shape, dtype)
         self.views[name] = _arrays.view_of(made)
         return _arrays.permute(made, 2, 1, 0) if self.k_major else made
@@ -112,20 +95,22 @@ class Binding:
 
 
 def bind(op: str, arguments: dict[str, Any]) -> Binding:
-    bound, roles, name = Binding(op), _native.OPS[op].roles, ""
+    bound, tensors, options, name = Binding(op), OPS[op].tensors, OPS[op].options, ""
     given = {key: value for key, value in arguments.items() if value is not None}
-    bound.options = {key: option_value(key, given[key]) for key in given if key not in roles}
+    bound.options = {
+        key: _option_value(options[key], given[key]) for key in given if key not in tensors
+    }
     try:
-        for name in filter(given.__contains__, roles):
+        for name in filter(given.__contains__, tensors):
             if isinstance(given[name], str):
                 bound.names[name] = given[name]
             else:
                 bound._add(name, given[name])
-        w = bound.views.get("w")
-        if w and is_k_major(w.shape, w.strides):
+        w = bound.views.get("w") if op in GEMVS else None
+        if w and _k_major.is_k_major(w):
             bound.k_major = True
             for name, view in bound.views.items():
-                bound.views[name] = bound._from_k_major(name, view)
+                bound.views[name] = _k_major.by_contract(name, view, bound.options)
     except errors.BadArgument as cause:
         raise errors.BadArgument(f"{name}: {cause}") from None
     return bound

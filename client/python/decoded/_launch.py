@@ -47,6 +47,12 @@ def describe(bound: Binding) -> _native.KernelCall:
     )
 
 
+def output_layout(bound: Binding, name: str) -> _native.Layout:
+    layout = _native.Layout()
+    check(lib.dcd_kernels_output_layout, describe(bound), name.encode(), layout)
+    return layout
+
+
 def launch(
     kernels: ctypes.c_void_p,
     bound: Binding,

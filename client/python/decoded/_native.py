@@ -9,13 +9,12 @@ from ctypes import c_uint32 as u32
 from ctypes import c_uint64 as u64
 from ctypes import c_void_p as pointer
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import errors
 
 PREFIX = Path(os.environ.get("DECODED_BUILD") or Path(__file__).parent / "native").resolve()
 MAX_DIMS = 6
-INPUT, OUTPUT, UPDATED = range(3)
 FAILED_CALL = 2
 
 
@@ -82,7 +81,14 @@ class KernelCall(Structure):
 
 
 class TensorInfo(Structure):
-    _fields_ = [("name", c_char_p), ("role", c_int), ("optional", c_int32), ("help", c_char_p)]
+    _fields_ = [
+        ("name", c_char_p),
+        ("role", c_int),
+        ("optional", c_int32),
+        ("help", c_char_p),
+        ("traits", u32),
+        ("may_be", u32),
+    ]
 
 
 class OptionInfo(Structure):
@@ -94,6 +100,7 @@ class OptionInfo(Structure):
         ("most", c_double),
         ("choices", POINTER(c_char_p)),
         ("help", c_char_p),
+        ("required", c_int32),
     ]
 
 
@@ -222,6 +229,7 @@ client = load(
         "dtype_name": [c_char_p, c_int],
         "dtype_size": [c_size_t, c_int],
         "op_name": [c_char_p, c_int],
+        "op_help": [c_char_p, c_char_p],
         "op_tensor": [POINTER(TensorInfo), c_char_p, c_int],
         "op_option": [POINTER(OptionInfo), c_char_p, c_int],
     },
@@ -253,28 +261,11 @@ def encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def _each(function: Callable[..., Any], *arguments: object) -> Iterator[Any]:
+def each(function: Callable[..., Any], *arguments: object) -> Iterator[Any]:
     return itertools.takewhile(bool, (function(*arguments, i) for i in itertools.count()))
 
 
-class Op(NamedTuple):
-    roles: dict[str, int]
-    optional: frozenset[str]
-    options: dict[str, str]  # each one's Python type
-
-
-def _describe(op: bytes) -> Op:
-    tensors = [info.contents for info in _each(client.dcd_op_tensor, op)]
-    options = [info.contents for info in _each(client.dcd_op_option, op)]
-    return Op(
-        {info.name.decode(): info.role for info in tensors},
-        frozenset(info.name.decode() for info in tensors if info.optional),
-        {info.name.decode(): ("float", "int", "bool", "str")[info.kind] for info in options},
-    )
-
-
-OPS = {name.decode(): _describe(name) for name in _each(client.dcd_op_name)}
-_SIZES = list(_each(lambda i: client.dcd_dtype_size(i + 1)))
+_SIZES = list(each(lambda i: client.dcd_dtype_size(i + 1)))
 DTYPE_CODES = {client.dcd_dtype_name(i + 1).decode(): i + 1 for i in range(len(_SIZES))}
 DTYPE_SIZES: dict[str, int] = dict(zip(DTYPE_CODES, _SIZES, strict=True))
 TIMEOUT = next(code for code in range(256) if client.dcd_code_name(code) == b"timeout")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from . import _native, errors
 from ._buffer import find_mapped
+from ._catalogue import OPS
 from ._native import client as lib
 from ._placement import Call
 from ._session import Link
@@ -94,13 +95,13 @@ class OpenAxes:
 
     def apply(self, call: Call) -> None:
         """Opens the axes of the call's tensors, and notes those of its outputs."""
-        bound, roles = call.bound, _native.OPS[call.bound.op].roles
+        bound, tensors = call.bound, OPS[call.bound.op].tensors
         for name, view in bound.views.items():
-            if roles[name] != _native.OUTPUT and (
+            if not tensors[name].is_output and (
                 axes := self._find(name, bound.narrowed.get(name, view))
             ):
                 call.open_axes[name] = axes
                 call.put(name, view, 0, 0)
         for name, view in bound.views.items():
-            if roles[name] == _native.OUTPUT and call.open_axes:
+            if tensors[name].is_output and call.open_axes:
                 self._follow_inputs(call, name, view)

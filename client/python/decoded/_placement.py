@@ -17,6 +17,7 @@ import numpy as np
 from . import _cuda, _native, errors
 from ._binding import Binding
 from ._buffer import Buffer, find_mapped
+from ._catalogue import OPS
 from ._imports import Loan
 from ._native import check, encode
 from ._native import client as lib
@@ -147,7 +148,7 @@ class Placement:
 
     def _place_shared(self, call: Call) -> Iterator[_Use]:
         """Places what needs no copy, and gives the rest."""
-        session, roles = self.link.session, _native.OPS[call.bound.op].roles
+        session, tensors = self.link.session, OPS[call.bound.op].tensors
         for name, given in call.bound.views.items():
             view = find_mapped(session, given)
             if view.buffer:
@@ -165,7 +166,7 @@ class Placement:
                 call.put(name, view, self._buffers[-1].handle, 0)
             else:
                 # An open output comes back whole, so its other rows must have gone there.
-                is_read = roles[name] != _native.OUTPUT or name in call.open_axes
+                is_read = not tensors[name].is_output or name in call.open_axes
                 yield _Use(call, name, view, is_read, call.bound.writes(name))
 
     def _move_to_host(self, region: _Region) -> None:

@@ -14,7 +14,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 from . import _cuda, _native, errors
 from ._imports import Imports, Loan
@@ -22,9 +22,6 @@ from ._native import check
 from ._native import client as lib
 from ._wakeups import Wakeups
 from ._worker import SLICE_MS, Worker
-
-if TYPE_CHECKING:
-    from ._buffer import Buffer
 
 
 class Doorbell:
@@ -59,7 +56,7 @@ class Session:
         self.can_ring = bool(lib.dcd_has_feature(handle, b"doorbells"))
 
         self.gpu: int | None = None  # the daemon's, once this process shares memory on it
-        self.mapped: list[tuple[int, int, weakref.ref[Buffer]]] = []  # sorted; replaced whole
+        self.mapped: list[tuple[int, int, weakref.ref[Any]]] = []  # buffers; sorted, replaced whole
         self.postponed: list[tuple[Callable[..., int], int]] = []  # frees of mapped GPU memory
 
         self.rewriting = threading.Lock()  # held by work that updates a copied tensor

@@ -10,20 +10,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import _arrays, _dtypes, _launch, _native, errors
-from ._binding import GEMVS, PADDED_ROWS, SCALARS, bind, is_k_major
+from . import _arrays, _dtypes, _launch, errors
+from ._binding import bind
+from ._catalogue import OPS, Op
+from ._torch_outputs import new_output
 
 _library = torch.library.Library("decoded", "DEF")
 _GPU_BACKEND = "hip" if torch.version.hip else "cuda"
 
 
-def _schema(op: _native.Op) -> str:
+def _parameters(op: Op, writes: bool) -> str:
     tensors = [
-        f"Tensor{'' if role == _native.INPUT else f'(a{at}!)'}{'?' * (name in op.optional)} {name}"
-        for at, (name, role) in enumerate(op.roles.items())
+        f"Tensor{f'(a{at}!)' * (writes and each.is_written)}"
+        f"{'?' * (each.optional or not writes)} {each.name}"
+        for at, each in enumerate(op.tensors.values())
     ]
-    options = [f"{kind}? {name}" for name, kind in op.options.items()]
-    return f"({', '.join(tensors + options)}) -> ()"
+    return ", ".join(tensors + [f"{each.type}? {each.name}" for each in op.options.values()])
 
 
 def _run(op: str, *values: Any) -> None:
@@ -62,49 +64,24 @@ def _trace(*_: object) -> None:
     _mend_inductor()
 
 
-_PARAMETERS = {name: (*op.roles, *op.options) for name, op in _native.OPS.items()}
-_TENSORS = {name: tuple(op.roles) for name, op in _native.OPS.items()}
-_REQUIRED = {name: tuple(op.roles.keys() - op.optional) for name, op in _native.OPS.items()}
-for _name, _op in _native.OPS.items():
-    _library.define(_name + _schema(_op))
+_PARAMETERS = {name: (*op.tensors, *op.options) for name, op in OPS.items()}
+for _name, _op in OPS.items():
+    _library.define(f"{_name}({_parameters(_op, writes=True)}) -> ()")
     for _key in ("CPU", "CUDA"):
         _library.impl(_name, functools.partial(_run, _name), _key)
     torch.library.register_fake(f"decoded::{_name}", _trace, lib=_library)
+    # Dynamo cannot trace into the library, but can call this, which leaves only a new_empty.
+    _library.define(f"{_name}_output(str which, {_parameters(_op, writes=False)}) -> Tensor")
+    _library.impl(
+        f"{_name}_output", functools.partial(new_output, _name), "CompositeImplicitAutograd"
+    )
 
 
-def _gemv_output(given: dict[str, Any]) -> torch.Tensor:
-    w, x, ids, dtype = given["w"], given["x"], given["expert_ids"], given["out_dtype"]
-    if w.dim() < 2 or x.dim() < 2:
-        name = "w" if w.dim() < 2 else "x"
-        raise errors.BadArgument(f"{name}: got {list(given[name].shape)}, needs 2 or 3 axes")
-    if dtype is None:
-        dtype = torch.float16 if x.element_size() == 1 else x.dtype
-    else:
-        dtype = getattr(torch, _dtypes.TO_TORCH.get(dtype, "float32"))
-    if is_k_major(w.shape, w.stride()):
-        count = w.shape[2] if ids is None else ids.numel()
-        tokens = 1 if x.shape[0] == PADDED_ROWS else x.shape[0]
-        return x.new_empty((count, tokens, w.shape[0]), dtype=dtype).permute(2, 1, 0)
-    count = ids.numel() if ids is not None else w.shape[0] if w.dim() > 2 else 1
-    first = () if x.dim() == 2 and count == 1 else (count,)
-    return x.new_empty((*first, x.shape[-2], w.shape[-2]), dtype=dtype)
-
-
-def _new_output(op: str, name: str, given: dict[str, Any]) -> torch.Tensor:
-    """The contract's shapes once more, since torch.compile needs them for symbolic sizes."""
-    if op in GEMVS:
-        return _gemv_output(given)
-    if op == "mla_decode":
-        q = given["q"]
-        if name == "lse":
-            return q.new_empty(q.shape[:2], dtype=torch.float32)
-        dtype = torch.float16 if q.dtype == torch.float16 else torch.bfloat16
-        return q.new_empty((*q.shape[:2], 512), dtype=dtype)
-    if op == "quantize_fp8" and name == "scale":
-        return given["x"].new_empty((1,), dtype=torch.float32)
-    model = given["output_gate" if op == "gdn_decode" else "x"]
-    dtype = torch.float8_e4m3fn if op == "quantize_fp8" else torch.bfloat16
-    return model.new_empty(model.shape, dtype=dtype)
+def _new_output(op: str, name: str, given: dict[str, Any]) -> Any:
+    values = [given[each] for each in _PARAMETERS[op]]
+    if torch.compiler.is_compiling():
+        return getattr(torch.ops.decoded, f"{op}_output").default(name, *values)
+    return new_output(op, name, *values)
 
 
 def _scalar(model: torch.Tensor, value: float) -> torch.Tensor:
@@ -115,11 +92,11 @@ def _scalar(model: torch.Tensor, value: float) -> torch.Tensor:
 
 def call(op: str, outputs: tuple[str, ...], arguments: dict[str, Any]) -> list[Any]:
     given, model = dict(arguments), next(iter(arguments.values()))
-    for name in _TENSORS[op]:
+    for name, facts in OPS[op].tensors.items():
         value = given[name]
-        if name in SCALARS and isinstance(value, (float, int, np.floating)):
+        if facts.is_scalar and isinstance(value, (float, int, np.floating)):
             given[name] = _scalar(model, value if isinstance(value, float) else float(value))
-        elif value is None and (name in outputs or name not in _REQUIRED[op]):
+        elif value is None and (name in outputs or facts.optional):
             continue
         elif not isinstance(value, torch.Tensor):
             raise errors.BadArgument(f"{name}: got {type(value).__name__}, needs a torch.Tensor")
@@ -127,14 +104,16 @@ def call(op: str, outputs: tuple[str, ...], arguments: dict[str, Any]) -> list[A
             raise errors.BadArgument(
                 f"{name}: got a tensor on {value.device}, needs {model.device}"
             )
-        elif name == "kv_scale" and value.dtype == torch.float8_e8m0fnu:
-            if op == "mla_append" and torch.compiler.is_compiling():
-                raise errors.BadArgument("kv_scale: torch.compile cannot write e8m0; pass uint8")
+        elif value.dtype == torch.float8_e8m0fnu:
+            if facts.is_written and torch.compiler.is_compiling():
+                raise errors.BadArgument(f"{name}: torch.compile cannot write e8m0; pass uint8")
             given[name] = value.view(torch.uint8)  # nor pass it to an op
-    if isinstance(given.get("out_dtype"), torch.dtype):
-        given["out_dtype"] = _dtypes.FROM_TEXT.get(str(given["out_dtype"]), str(given["out_dtype"]))
-    elif not isinstance(given.get("out_dtype"), (str, type(None))):
-        given["out_dtype"] = _dtypes.name_of(given["out_dtype"])
+    for name, option in OPS[op].options.items():
+        value = given[name]
+        if option.is_dtype and isinstance(value, torch.dtype):
+            given[name] = _dtypes.FROM_TEXT.get(str(value), str(value))
+        elif option.is_dtype and not isinstance(value, (str, type(None))):
+            given[name] = _dtypes.name_of(value)
     for name in outputs:
         if given[name] is None:
             given[name] = _new_output(op, name, given)

@@ -5,17 +5,24 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _cuda, _dtypes, _native, errors
 
-if TYPE_CHECKING:
-    from ._buffer import Buffer
-
 Shape = tuple[int, ...]
+
+
+class Memory(Protocol):
+    """What a view needs to know of one of the daemon's buffers."""
+
+    handle: int
+    memory: str | None
+
+    @property
+    def link(self) -> object: ...
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:
@@ -43,7 +50,7 @@ class View(NamedTuple):
     shape: Shape
     strides: Shape  # in elements
     address: int = 0  # with a buffer, the offset in it
-    buffer: Buffer | None = None
+    buffer: Memory | None = None
     device: int | None = None  # the GPU that `address` is on
     owner: object = None  # keeps `address` allocated
     writable: bool = True

@@ -21,9 +21,7 @@ def _call_on_host(op: str, outputs: tuple[str, ...], arguments: dict[str, Any]) 
     allocate = functools.partial(_arrays.empty_beside, None)
     for at, name in enumerate(outputs):
         if results[at] is None:
-            layout, call = _native.Layout(), _launch.describe(bound)
-            _native.check(_native.kernels.dcd_kernels_output_layout, call, name.encode(), layout)
-            results[at] = bound.add_output(name, layout, allocate)
+            results[at] = bound.add_output(name, _launch.output_layout(bound, name), allocate)
     _launch.launch(_launch.open_kernels("cpu", 0), bound, None, 0, allocate)
     return results
 
@@ -51,11 +49,23 @@ def synchronize() -> None:
 
 
 _ops = _InProcess()
-mla_decode = _ops.mla_decode
-mla_append = _ops.mla_append
-quantize_fp8 = _ops.quantize_fp8
-nvfp4_gemv = _ops.nvfp4_gemv
-gemv = _ops.gemv
-gdn_decode = _ops.gdn_decode
-gdn_conv = _ops.gdn_conv
+# Written by scripts/signatures.py from here on.
 copy = _ops.copy
+embed = _ops.embed
+experts = _ops.experts
+fp8_gemv = _ops.fp8_gemv
+gdn_conv = _ops.gdn_conv
+gdn_decode = _ops.gdn_decode
+gemv = _ops.gemv
+gqa_append = _ops.gqa_append
+gqa_decode = _ops.gqa_decode
+mla_append = _ops.mla_append
+mla_decode = _ops.mla_decode
+nvfp4_gemv = _ops.nvfp4_gemv
+quantize_fp8 = _ops.quantize_fp8
+random = _ops.random
+rms_norm = _ops.rms_norm
+rope = _ops.rope
+route = _ops.route
+sample = _ops.sample
+swiglu = _ops.swiglu

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import _arrays, _cuda, _native, errors
-from ._binding import SCALARS
+from ._catalogue import OPS
 from ._native import check
 from ._native import client as lib
 from ._open import OpenAxes
@@ -74,8 +74,8 @@ class Step(Ops):
     def _call(self, op: str, outputs: tuple[str, ...], arguments: dict[str, Any]) -> list[Array]:
         if self._calls is None:
             raise errors.BadArgument("the step's recording has ended; record another")
-        for name in SCALARS:
-            if isinstance(arguments.get(name), float | int | np.generic):
+        for name, facts in OPS[op].tensors.items():
+            if facts.is_scalar and isinstance(arguments[name], float | int | np.generic):
                 value = np.array(arguments[name], np.float32).tobytes()
                 arguments[name] = constant = allocate(self._link, (), "f32", "device")
                 self._link.session.ask(lib.dcd_write, constant._buffer.handle, 0, value, len(value))

@@ -21,7 +21,7 @@ class Tensor:
     """
 
     def __init__(self, view: View) -> None:
-        assert view.buffer
+        assert isinstance(view.buffer, Buffer)
         self._view = view
         self._buffer: Buffer = view.buffer
 
