@@ -210,9 +210,11 @@ static void print_option(const dcd_option_info *option) {
             width += printf("%s%s", i ? "|" : "", option->choices[i]);
     else if (option->kind == DCD_OPTION_BOOL)
         width += printf("%s", option->initial ? "true" : "false");
+    else if (isnan(option->initial))
+        width += printf("NUMBER");
     else
         width += printf("%g", option->initial);
-    printf("%*s%s\n", 32 - width, "", option->help);
+    printf("%*s%s%s\n", 32 - width, "", option->help, option->required ? " (required)" : "");
 }
 
 static void print_ops(void) {

@@ -250,6 +250,7 @@ def sample():
     arguments = dict(
         logits=logits, slots=np.arange(3), positions=np.arange(3), return_logprobs=True
     )
+    arguments["settings"] = np.tile(np.float32([0, 0, 0, 0, 0, 0, 0, 4]), (3, 1))
     return Problem(
         "sample", arguments, [logits.argmax(1), logits.max(1) - np.log(np.exp(wide(logits)).sum(1))]
     )

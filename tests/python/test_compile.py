@@ -130,7 +130,13 @@ def test_a_compiled_cache_of_fp4(kit):
     with pytest.raises(Exception, match="cannot write e8m0; pass uint8"):
         append(rows=kit.put(rows), slots=slots, kv=kv, kv_scale=e8m0)
     append(rows=kit.put(rows), slots=slots, kv=kv, kv_scale=scales)
-    out = decode(q=kit.put(normal(1, 1, 1, 576)), topk_indices=slots[None], kv=kv, kv_scale=e8m0)
+    out = decode(
+        q=kit.put(normal(1, 1, 1, 576)),
+        topk_indices=slots[None],
+        kv=kv,
+        kv_scale=e8m0,
+        sm_scale=1.0,
+    )
     assert_close(kit.get(out)[0], rows[:, :512])
 
 

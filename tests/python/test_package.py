@@ -23,6 +23,7 @@ C_NAMES = {
     "_native_models.Entry": "model_entry",
     "_native_models.Spec": "model_spec",
 }
+C_FIELDS = {"rope_theta": "theta", "original_max_position_embeddings": "original_context"}
 
 
 def test_the_signatures_are_the_catalogues():
@@ -60,8 +61,9 @@ def test_every_ctypes_struct_is_laid_out_as_in_the_headers():
     lines = [f"#include <decoded/{path.name}>" for path in headers]
     for name, struct in structs():
         facts = [f"sizeof({name}) == {ctypes.sizeof(struct)}"]
-        for field, kind in struct._fields_:
-            facts.append(f"offsetof({name}, {field}) == {getattr(struct, field).offset}")
+        for key, kind in struct._fields_:
+            field = C_FIELDS.get(key, key)
+            facts.append(f"offsetof({name}, {field}) == {getattr(struct, key).offset}")
             facts.append(f"sizeof((({name} *)0)->{field}) == {ctypes.sizeof(kind)}")
         lines += [f'_Static_assert({fact}, "{fact}");' for fact in facts]
     assert len(lines) > 200

@@ -65,7 +65,13 @@ class Transfer(Structure):
 
 
 class Entry(Structure):
-    _fields_ = [("name", c_char_p), ("layout", Layout), ("bytes", u64), ("uid", c_int64)]
+    _fields_ = [
+        ("name", c_char_p),
+        ("layout", Layout),
+        ("bytes", u64),
+        ("uid", c_int64),
+        ("refusal", c_char_p),
+    ]
 
 
 class Argument(Structure):

@@ -46,8 +46,8 @@ def _run(op: str, *values: Any) -> None:
 
 @functools.cache
 def _mend_inductor() -> None:
-    """Inductor 2.11 takes a view's symbolic offset for 0, so an op that writes pool[layer] would
-    write pool[0]. This reads the offset from the graph, as Inductor does a view's strides."""
+    """With no lowering for a view's symbolic offset, Inductor takes it for 0, so an op that writes
+    pool[layer] would write pool[0]. 2.11 and 2.16 have none; a version that has is left alone."""
     from torch._inductor import lowering, virtualized
 
     def offset(_: object) -> Any:
