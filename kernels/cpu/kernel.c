@@ -3,8 +3,8 @@
 
 #include "kernels/cpu/stream.h"
 
-/* Work of this size takes longer than waking a thread for it. */
-enum { SHARE_BYTES = 256 << 10, ITEM_OVERHEAD_BYTES = 64 };
+/* Work of this size takes longer than handing it to another thread. */
+enum { SHARE_BYTES = 64 << 10, ITEM_OVERHEAD_BYTES = 64 };
 
 dcd_code cpu_plan(op_plan *plan, kernel_function *run, uint64_t workspace_bytes) {
     *plan = (op_plan){.workspace_bytes = workspace_bytes};
