@@ -32,18 +32,22 @@ static packed_row row_of(const matrix *m, int64_t k, int64_t row, int64_t first)
                         address(&m->scales, row / m->scale_rows, first / GEMV_BLOCK)};
 }
 
-/* With a norm, it multiplies by the norm's weight, and adds to each token's sum of squares. */
+/* With a norm, it multiplies by the norm's weight, rounds, and adds to each token's sum of squares.
+ */
 static void widen_tokens(const product *p, const tile *out, int64_t first, int count, float *tokens,
                          float *squares) {
     const row_format format = format_of(&p->x);
     const bool normed = present(&p->norm_weight);
     float weight[DOT_CHUNK];
+    uint16_t rounded[DOT_CHUNK];
     if (normed) load_row(weight, address(&p->norm_weight, first, 0), p->norm_weight.dtype, count);
     for (int t = 0; t < out->tokens; t++, tokens += count) {
         best_dots()->widen(tokens, &format, row_of(&p->x, p->k, out->x_rows[t], first), count);
         if (!normed) continue;
         squares[t] += row_dot(tokens, tokens, count);
         scale_row(tokens, weight, p->norm_offset, 1, count);
+        store_row((char *)rounded, tokens, format.dtype, count);
+        load_row(tokens, (const char *)rounded, format.dtype, count);
     }
 }
 

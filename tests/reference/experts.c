@@ -70,7 +70,7 @@ void walk_experts(walk *w) {
         ref_get_row(x.dtype, view_at(&x, t, 0, 0), m.hidden, m.x + t * m.hidden);
         if (norm.dtype)
             normalise(m.x + t * m.hidden, m.hidden, &norm, w->call->options[EXPERTS_NORM_EPS],
-                      w->call->options[EXPERTS_NORM_OFFSET]);
+                      w->call->options[EXPERTS_NORM_OFFSET], x.dtype);
         if (residual.dtype)
             ref_get_row(residual.dtype, view_at(&residual, t, 0, 0), m.hidden,
                         m.totals + t * m.hidden);
@@ -80,7 +80,7 @@ void walk_experts(walk *w) {
     for_units(experts, 12.0 * (double)(m.tokens * m.picks * m.hidden * m.width), add_expert, &m);
     for (int64_t t = 0; t < m.tokens; t++) {
         ref_row row = row_in(&out, view_at(&out, t, 0, 0), m.hidden, m.totals + t * m.hidden);
-        row.limit = limit_after_rounding(DCD_BF16);
+        row.limit = 1e-2; /* a kernel may round the SwiGLU rows to bf16 */
         emit(w, row);
     }
     free(m.x);

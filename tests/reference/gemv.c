@@ -46,8 +46,8 @@ static void emit_token(const product *p, int64_t l, int64_t n, double *sums) {
             sums[i] += ref_get(p->residual.dtype, view_at(&p->residual, l, n, 0), i);
     }
     ref_row row = row_in(&p->out, view_at(&p->out, l, n, 0), width, sums);
-    if (p->norm_weight.dtype)
-        row.limit = fmax(limit_after_rounding(p->x.format), p->out.dtype == DCD_BF16 ? 1e-2 : 0);
+    /* A fused multiply-add can round an odd value of x the other way. */
+    if (p->norm_weight.dtype) row.limit = fmax(row.limit, 2e-3);
     emit(p->w, row);
 }
 
@@ -61,7 +61,7 @@ static void multiply(const product *p, int64_t l) {
             load_stack_row(&p->x, l, n, token);
             if (p->norm_weight.dtype)
                 normalise(token, p->k, &p->norm_weight, options[GEMV_NORM_EPS],
-                          options[GEMV_NORM_OFFSET]);
+                          options[GEMV_NORM_OFFSET], p->x.format);
         }
         const double cost = (double)p->m * (double)p->k * (double)(p->n + 4);
         for_units((p->m + UNIT_ROWS - 1) / UNIT_ROWS, cost, multiply_rows, &job);

@@ -17,7 +17,8 @@ void walk_rms_norm(walk *w) {
                 row[k] = ref_round(x.dtype, row[k] + ref_get(x.dtype, old, k));
             emit_exact(w, &residual, old, x.dtype, width, row);
         }
-        normalise(row, width, &weight, w->call->options[NORM_EPS], w->call->options[NORM_OFFSET]);
+        normalise(row, width, &weight, w->call->options[NORM_EPS], w->call->options[NORM_OFFSET],
+                  DCD_NO_DTYPE);
         emit(w, row_in(&out, view_at(&out, i, j, 0), width, row));
     }
     free(row);

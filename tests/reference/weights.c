@@ -40,11 +40,14 @@ void load_stack_row(const stack *s, int64_t matrix, int64_t row, double *values)
     }
 }
 
-void normalise(double *row, int64_t count, const view *weight, double eps, double offset) {
+void normalise(double *row, int64_t count, const view *weight, double eps, double offset,
+               dcd_dtype rounding) {
     const double rms = sqrt(dot(row, row, count) / (double)count + eps);
-    for (int64_t i = 0; i < count; i++) row[i] *= (offset + view_get(weight, i, 0)) / rms;
+    for (int64_t i = 0; i < count; i++) {
+        const double factor = offset + view_get(weight, i, 0);
+        row[i] =
+            (rounding ? ref_round(rounding, (float)row[i] * (float)factor) : row[i] * factor) / rms;
+    }
 }
 
 double gated(double gate, double up) { return gate / (1 + exp(-gate)) * up; }
-
-double limit_after_rounding(dcd_dtype dtype) { return dtype == DCD_F16 ? 2e-3 : 1e-2; }

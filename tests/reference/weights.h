@@ -16,10 +16,9 @@ stack stack_of(const walk *w, int values, int scales, int alpha, int64_t k, bool
 /* A row times its scales and its alpha. */
 void load_stack_row(const stack *s, int64_t matrix, int64_t row, double *values);
 
-void normalise(double *row, int64_t count, const view *weight, double eps, double offset);
+/* With a `rounding`, the product with the weight is taken in fp32 and rounded to that dtype. */
+void normalise(double *row, int64_t count, const view *weight, double eps, double offset,
+               dcd_dtype rounding);
 double gated(double gate, double up);
-
-/* The limit where a kernel may round values to 16 bits on the way. */
-double limit_after_rounding(dcd_dtype dtype);
 
 #endif
