@@ -285,7 +285,8 @@ static bool is_known_variable(const char *name, size_t length) {
         const variable_name known = variable_of(s);
         if (strlen(known.text) == length && strncmp(name, known.text, length) == 0) return true;
     }
-    return starts_with(name, "DECODED_URL=");
+    /* The clients' own. */
+    return starts_with(name, "DECODED_URL=") || starts_with(name, "DECODED_BUILD=");
 }
 
 void config_settle_variables(void) {

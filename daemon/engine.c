@@ -375,6 +375,7 @@ static dcd_code restore_credentials(void *held, frame *stored, const wire_value 
 static dcd_code restore(engine *e, record_list *records, dcd_error *error) {
     const record_kind kinds[] = {
         {"client", client_restore, &e->clients},
+        {"progress", progress_restore, &e->clients.progress},
         {"slab", slab_restore, &e->heap},
         {"buffer", buffer_restore, &e->heap},
         {"name", name_restore, &e->names},
@@ -432,10 +433,12 @@ static dcd_code start(engine *e, dcd_error *error) {
     TRY(open_device(e, error));
     TRY(wire_parts(e, started_ns, error));
     TRY(restore(e, &records, error));
+    TRY(clients_end_restore(&e->clients, error));
     e->preload = (preload){.settings = &e->settings, .ledger = e->journal.ledger};
     TRY(credentials_renew(&e->credentials, &e->settings, &e->journal, error));
     TRY(metrics_open(&e->metrics, error));
     TRY(open_sockets(e, error));
+    clients_forget_handovers(&e->clients);
     take_signals(e);
     uv_timer_start(&e->tick, on_tick, TICK_MS, TICK_MS);
     return DCD_OK;

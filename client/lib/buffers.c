@@ -1,6 +1,7 @@
 /* Making, importing and freeing buffers. */
 #include "client/lib/descriptors.h"
 #include "client/lib/driver.h"
+#include "client/lib/mapping.h"
 #include "client/lib/request.h"
 
 dcd_code dcd_alloc(dcd_client *client, dcd_memory memory, uint64_t size, dcd_buffer *buffer,

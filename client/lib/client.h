@@ -2,6 +2,7 @@
 #ifndef DECODED_CLIENT_CLIENT_H
 #define DECODED_CLIENT_CLIENT_H
 
+#include "client/lib/failures.h"
 #include "client/lib/json.h"
 #include "client/lib/link.h"
 #include "proto/wire/local.h"
@@ -48,13 +49,14 @@ struct dcd_client {
     char *tls_ca_file;
     pthread_t redialer;
     bool has_redialer;
-    nng_dialer dialer; /* the redialer's */
-    int timeout_ms;
+    nng_dialer dialer;     /* the redialer's */
+    atomic_int timeout_ms; /* but for its bye */
     char token[WIRE_TOKEN_BYTES];
     size_t token_size;
     json_t *first_hello; /* owns the text that dcd_info_text hands out */
 
-    atomic_int references; /* the caller's, and one for each request and doorbell that it holds */
+    dcd_client *prev, *next; /* among the process's open ones; connect.c */
+    atomic_int references;   /* the caller's, and one for each request and doorbell that it holds */
 
     pthread_mutex_t lock; /* of this group, and of every request's state */
     pthread_cond_t room;  /* in the daemon's queue */
@@ -67,6 +69,7 @@ struct dcd_client {
     uint64_t next_seq;
     uint64_t queued_bytes; /* of the unanswered requests */
     uint64_t reply_bytes;  /* expected, summed over every request so far */
+    failures failures;
     dcd_request *unanswered, *spare, *all;
     dcd_request *greeting; /* the hello that follows each redial */
 
@@ -86,11 +89,5 @@ dcd_code client_check(const dcd_client *client, dcd_error *error);
 client_limits client_limits_now(dcd_client *client);
 /* With the lock held. */
 dcd_code client_note_hello(dcd_client *client, const wire_value *reply, dcd_error *error);
-/* Drops a reference; the last one frees the client. */
-void client_release(dcd_client *client);
-
-/* Each ends mappings. The second, for a client that is closing, tells the daemon nothing. */
-void mapping_forget(dcd_client *client, dcd_buffer buffer);
-void mapping_forget_all(dcd_client *client);
 
 #endif

@@ -132,9 +132,20 @@ void dcd_doorbell_close(dcd_doorbell *doorbell) {
     free(doorbell);
 }
 
+static dcd_code refuse_as_torn(dcd_client *client, dcd_error *error) {
+    pthread_mutex_lock(&client->lock);
+    failures_note_collected(&client->failures, client->failures.torn_at, DCD_OUT_OF_ORDER,
+                            client->next_seq);
+    pthread_mutex_unlock(&client->lock);
+    return fail(error, DCD_OUT_OF_ORDER,
+                "the step was not run: an engine crash cut off earlier work, whose outputs and "
+                "states may be half written");
+}
+
 static dcd_code check_ring(const dcd_doorbell *doorbell, dcd_step step, dcd_error *error) {
     TRY(check_doorbell(doorbell, error));
     if (step == 0) return fail(error, DCD_BAD_HANDLE, "0 is not a step");
+    if (doorbell->client->failures.torn_at) return refuse_as_torn(doorbell->client, error);
     return check_alive(doorbell, error);
 }
 

@@ -1,5 +1,7 @@
 /* Mapping buffers into this process. The daemon hands out whole slabs, so a slab is mapped once,
  * for its first buffer, and unmapped with its last. */
+#include "client/lib/mapping.h"
+
 #include "client/lib/descriptors.h"
 #include "client/lib/driver.h"
 

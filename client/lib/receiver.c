@@ -262,8 +262,3 @@ void receiver_stop(dcd_client *client) {
     dcd_request_free(client->receiver.request);
     client->receiver.request = NULL;
 }
-
-void receiver_destroy(dcd_client *client) {
-    pthread_mutex_destroy(&client->receiver.lock);
-    pthread_cond_destroy(&client->receiver.changed);
-}

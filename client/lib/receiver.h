@@ -35,7 +35,6 @@ struct dcd_sequence {
 void receiver_start(dcd_client *client);
 /* Gives up the request in flight, which holds a reference to the client. */
 void receiver_stop(dcd_client *client);
-void receiver_destroy(dcd_client *client);
 
 /* Once the daemon has it. */
 void receiver_add(dcd_sequence *s);

@@ -1,4 +1,4 @@
-/* Requests in flight: numbering, flow control, resending and waiting.
+/* Requests in flight: numbering, flow control and resending. wait.c has the waiting.
  *
  * Each request has an nng context. The caller's thread sends, and nng's completion callback wakes
  * the waiter directly, so a call passes through no more threads than a bare round trip does.
@@ -10,15 +10,15 @@
  * - Callbacks never touch the caller's memory. dcd_wait copies the outputs. */
 #include "client/lib/request.h"
 
+#include <endian.h>
 #include <inttypes.h>
-#include <sched.h>
 #include <stdlib.h>
+#include <string.h>
 #include <utlist.h>
 
 enum {
-    POLL_US = 300,
     PAUSE_MS = 1,
-    NUMBERING_BYTES = 64,
+    NUMBERING_BYTES = 80,
     OUTPUT_OVERHEAD_BYTES = 128,
     REPLY_OVERHEAD_BYTES = 1024
 };
@@ -26,12 +26,14 @@ enum {
 /* ---- With the client's lock held ---- */
 
 static void recycle(dcd_request *request) {
+    if (request->reports)
+        failure_keep(&request->client->failures.dropped, request->seq, &request->outcome);
     wire_discard(&request->message);
     wire_release(&request->reply);
     nng_msg_free(request->reply_bytes);
     request->reply_bytes = NULL;
     request->outputs.count = request->outputs.bytes = request->seq = 0;
-    request->abandoned = request->delivered = false;
+    request->abandoned = request->delivered = request->reports = request->has_since = false;
     request->state = REQUEST_IDLE;
     DL_PREPEND(request->client->spare, request);
 }
@@ -48,8 +50,25 @@ static void settle_last_send(dcd_request *request) {
     nng_aio_set_msg(request->sending, NULL);
 }
 
+static const dcd_request *oldest_work(const dcd_client *client) {
+    const dcd_request *oldest = client->unanswered;
+    while (oldest && !oldest->is_work) oldest = oldest->next;
+    return oldest;
+}
+
+/* The oldest work whose outcome this one's sender does not know, or has not told its caller. */
+static void update_since(dcd_request *request) {
+    uint64_t since = oldest_work(request->client)->seq;
+    if (since < request->told_before) since = request->told_before;
+    if (request->torn_at && request->torn_at < since) since = request->torn_at;
+    const uint64_t packed = htobe64(since);
+    const msgpack_sbuffer *bytes = &request->message.buffer;
+    memcpy(bytes->data + bytes->size - sizeof packed, &packed, sizeof packed);
+}
+
 static void transmit(dcd_request *request) {
     const msgpack_sbuffer *bytes = &request->message.buffer;
+    if (request->has_since) update_since(request);
     nng_msg *copy;
     if (nng_msg_alloc(&copy, bytes->size) != 0) {
         pause_then_send(request);
@@ -79,6 +98,10 @@ static void mark_answered(dcd_request *request) {
         if (request->outcome.code == DCD_OK) client_note_hello(client, &request->reply.root, NULL);
         return;
     }
+    if (request->is_work &&
+        failures_note_reply(&client->failures, request->seq, request->outcome.code))
+        for (dcd_request *later = request->next; later; later = later->next)
+            if (!later->torn_at || request->seq < later->torn_at) later->torn_at = request->seq;
     DL_DELETE(client->unanswered, request);
     client->queued_bytes -= request->message.buffer.size;
     pthread_cond_broadcast(&client->room);
@@ -106,9 +129,8 @@ static dcd_code check_reachable(const dcd_client *client, dcd_error *error) {
     return DCD_OK;
 }
 
-/* DCD_OK means that the caller should look at its condition again. */
-static dcd_code sleep_on(dcd_client *client, pthread_cond_t *condition, uint64_t deadline,
-                         dcd_error *error) {
+dcd_code requests_sleep_on(dcd_client *client, pthread_cond_t *condition, uint64_t deadline,
+                           dcd_error *error) {
     TRY(check_reachable(client, error));
     if (now_ns() >= deadline) return DCD_TIMEOUT;
     if (client->connections <= 0 && client->give_up_at < deadline) deadline = client->give_up_at;
@@ -146,7 +168,7 @@ static dcd_code wait_for_room(dcd_request *request, dcd_error *error) {
     const uint64_t deadline = deadline_after(client->timeout_ms);
     dcd_code code = check_reachable(client, error);
     while (code == DCD_OK && !has_room_for(request))
-        code = sleep_on(client, &client->room, deadline, error);
+        code = requests_sleep_on(client, &client->room, deadline, error);
     if (code != DCD_TIMEOUT) return code;
     return fail(error, DCD_BUSY, "the client's queue stayed full for %d ms; nothing was sent",
                 client->timeout_ms);
@@ -157,6 +179,10 @@ static dcd_code number_and_send(dcd_request *request, dcd_error *error) {
     TRY(wait_for_room(request, error));
     wire_put_bytes(&request->message, "token", client->token, client->token_size);
     wire_put_uint(&request->message, "seq", client->next_seq);
+    request->torn_at = client->failures.torn_at;
+    request->told_before = client->failures.told_before;
+    request->has_since = request->is_work && (request->torn_at || oldest_work(client));
+    if (request->has_since) wire_put_uint(&request->message, "since", UINT64_MAX); /* 8 bytes */
     TRY(wire_finish(&request->message, error));
     request->seq = client->next_seq++;
     request->reply_bytes_before = client->reply_bytes;
@@ -235,6 +261,13 @@ static dcd_code add_spare(dcd_client *client, dcd_error *error) {
     return DCD_OK;
 }
 
+static bool is_work(const char *type) {
+    static const char *const types[] = {"call", "run", "calls", "write", "read"};
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        if (strcmp(type, types[i]) == 0) return true;
+    return false;
+}
+
 dcd_code request_begin(dcd_client *client, const char *type, dcd_request **request,
                        dcd_error *error) {
     TRY(client_check(client, error));
@@ -246,17 +279,27 @@ dcd_code request_begin(dcd_client *client, const char *type, dcd_request **reque
     pthread_mutex_unlock(&client->lock);
     TRY(code);
     client->references++;
+    taken->is_work = is_work(type);
     wire_begin(&taken->message);
     wire_put_text(&taken->message, "type", type);
     *request = taken;
     return DCD_OK;
 }
 
-dcd_code request_send(dcd_request *request, dcd_error *error) {
+static dcd_code send_numbered(dcd_request *request, bool reports, dcd_error *error) {
     pthread_mutex_lock(&request->client->lock);
     const dcd_code code = number_and_send(request, error);
+    request->reports = reports && code == DCD_OK;
     pthread_mutex_unlock(&request->client->lock);
     return code;
+}
+
+dcd_code request_send(dcd_request *request, dcd_error *error) {
+    return send_numbered(request, false, error);
+}
+
+dcd_code request_send_reporting(dcd_request *request, dcd_error *error) {
+    return send_numbered(request, true, error);
 }
 
 dcd_code request_send_unnumbered(dcd_request *request, dcd_error *error) {
@@ -278,50 +321,6 @@ dcd_code request_keep_as_greeting(dcd_request *request, dcd_error *error) {
     return code;
 }
 
-/* Waking a thread takes longer than a short kernel does, so the waiter polls first. */
-static void lock_when_answered(const dcd_request *request, uint64_t deadline) {
-    pthread_mutex_t *lock = &request->client->lock;
-    const uint64_t enough = now_ns() + POLL_US * NS_PER_US;
-    if (request->state != REQUEST_ANSWERED && has_cores_to_spin()) {
-        for (uint64_t now = now_ns(); now < enough && now < deadline; now = now_ns()) {
-            if (request->state == REQUEST_ANSWERED && pthread_mutex_trylock(lock) == 0) return;
-            sched_yield();
-        }
-    }
-    pthread_mutex_lock(lock);
-}
-
-dcd_code dcd_wait(dcd_request *request, int timeout_ms, dcd_error *error) {
-    REQUIRE(request);
-    TRY(refuse_if_forked(error));
-    dcd_client *client = request->client;
-    const uint64_t deadline = deadline_after(timeout_ms);
-    dcd_code code = DCD_OK;
-    lock_when_answered(request, deadline);
-    while (code == DCD_OK && request->state != REQUEST_ANSWERED)
-        code = sleep_on(client, &request->changed, deadline, error);
-    pthread_mutex_unlock(&client->lock);
-    if (code == DCD_TIMEOUT)
-        return fail(error, code, "no reply within %d ms; the request may still run", timeout_ms);
-    TRY(code);
-
-    dcd_error *outcome = &request->outcome;
-    if (!request->delivered && (outcome->code == DCD_OK || outcome->code == DCD_BAD_INDEX))
-        outputs_deliver(&request->outputs, &request->reply.root, outcome);
-    request->delivered = true;
-    if (error && outcome->code != DCD_OK) *error = *outcome;
-    return outcome->code;
-}
-
-int64_t dcd_request_detail(const dcd_request *request, dcd_detail detail) {
-    static const char *const fields[] = {
-        [DCD_QUEUE_NS] = "queue_ns", [DCD_GPU_NS] = "gpu_ns", [DCD_FAILED_CALL] = "call"};
-    uint64_t value = UINT64_MAX;
-    if (!request || !request->delivered || (size_t)detail >= COUNT_OF(fields)) return -1;
-    wire_get_uint(&request->reply.root, fields[detail], WIRE_OPTIONAL, &value, NULL);
-    return value > INT64_MAX ? -1 : (int64_t)value;
-}
-
 void dcd_request_free(dcd_request *request) {
     if (!request || refuse_if_forked(NULL) != DCD_OK) return;
     dcd_client *client = request->client;
@@ -334,26 +333,6 @@ void dcd_request_free(dcd_request *request) {
     client_release(client);
 }
 
-dcd_code request_ask(dcd_request *request, dcd_error *error) {
-    TRY(request_send(request, error));
-    return dcd_wait(request, request->client->timeout_ms, error);
-}
-
-dcd_code request_complete(dcd_request *request, dcd_error *error) {
-    const dcd_code code = request_ask(request, error);
-    dcd_request_free(request);
-    return code;
-}
-
-dcd_code request_complete_for(dcd_request *request, const char *field, uint64_t *number,
-                              dcd_error *error) {
-    dcd_code code = request_ask(request, error);
-    if (code == DCD_OK)
-        code = wire_get_uint(&request->reply.root, field, WIRE_REQUIRED, number, error);
-    dcd_request_free(request);
-    return code;
-}
-
 void requests_start(dcd_client *client) {
     condition_init(&client->room);
     condition_init(&client->connection_lost);
@@ -362,8 +341,9 @@ void requests_start(dcd_client *client) {
     nng_pipe_notify(client->socket, NNG_PIPE_EV_REM_POST, on_connection, client);
 }
 
-void requests_limit_patience(dcd_client *client, int reconnect_ms) {
+void requests_limit_patience(dcd_client *client, int timeout_ms, int reconnect_ms) {
     pthread_mutex_lock(&client->lock);
+    if (client->timeout_ms < 0 || client->timeout_ms > timeout_ms) client->timeout_ms = timeout_ms;
     if (client->reconnect_ms < 0 || client->reconnect_ms > reconnect_ms)
         client->reconnect_ms = reconnect_ms;
     const uint64_t latest = deadline_after(client->reconnect_ms);
@@ -385,7 +365,7 @@ void requests_stop(dcd_client *client) {
     nng_close(client->socket);
 }
 
-void requests_destroy(dcd_client *client) {
+static void requests_destroy(dcd_client *client) {
     while (client->all) {
         dcd_request *request = client->all;
         client->all = request->older;
@@ -393,4 +373,18 @@ void requests_destroy(dcd_client *client) {
     }
     pthread_cond_destroy(&client->room);
     pthread_cond_destroy(&client->connection_lost);
+}
+
+void client_release(dcd_client *client) {
+    if (atomic_fetch_sub(&client->references, 1) > 1) return;
+    requests_destroy(client);
+    pthread_mutex_destroy(&client->receiver.lock);
+    pthread_cond_destroy(&client->receiver.changed);
+    json_decref(client->first_hello);
+    json_decref(client->latest_hello);
+    pthread_mutex_destroy(&client->lock);
+    pthread_mutex_destroy(&client->mapping_lock);
+    pthread_mutex_destroy(&client->publishing);
+    free(client->tls_ca_file);
+    free(client);
 }

@@ -90,7 +90,7 @@ static dcd_code put_list(dcd_request *request, dcd_call *const *calls, size_t co
 static dcd_code hand_over(dcd_request *made, dcd_code code, uint32_t deadline_us,
                           dcd_request **request, dcd_error *error) {
     if (code == DCD_OK && deadline_us) wire_put_uint(&made->message, "deadline_us", deadline_us);
-    if (code == DCD_OK) code = request_send(made, error);
+    if (code == DCD_OK) code = request_send_reporting(made, error);
     if (code == DCD_OK)
         *request = made;
     else

@@ -7,6 +7,7 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -122,7 +123,15 @@ job *doorbells_poll(scheduler *s, uint64_t now) {
     return rings;
 }
 
+/* Until the client clears the failure, rings that were queued on a stream must not build on it. */
+static bool is_torn(const doorbell_page *page) {
+    return atomic_load(&page->failed) &&
+           strncmp(page->code, dcd_code_name(DCD_OUTCOME_UNKNOWN), sizeof page->code) == 0;
+}
+
 dcd_code doorbell_resolve(job *ring) {
+    if (is_torn(ring->doorbell->page))
+        return fail(&ring->error, DCD_OUT_OF_ORDER, "an earlier ring's outcome is unknown");
     const uint32_t number = ring->doorbell->rung_step;
     HASH_FIND(hh, ring->lane->steps, &number, sizeof number, ring->step);
     if (ring->step) return program_require_sizes(ring->step->program, ring->sizes, &ring->error);

@@ -27,7 +27,7 @@ static dcd_code handle_bye(request *r, dcd_error *error) {
     return DCD_OK;
 }
 
-#define FIELDS(own) "type token seq " own
+#define FIELDS(own) "type token seq since " own
 
 /* Every numbered request of docs/protocol.md, with its fields and its handler. */
 const request_type request_types[] = {
@@ -49,18 +49,18 @@ const request_type request_types[] = {
     {"close_doorbell", FIELDS("doorbell"), BARRIER, handle_close_doorbell},
     {"check_model", FIELDS("spec"), BARRIER, handle_check_model},
     {"add_model", FIELDS("spec pools calls logits"), FREEING, handle_add_model},
-    {"models", FIELDS("name"), PIPELINED, handle_models},
-    {"profile_model", FIELDS("name again"), PIPELINED, handle_profile_model},
+    {"models", FIELDS("name"), IMMEDIATE, handle_models},
+    {"profile_model", FIELDS("name again"), IMMEDIATE, handle_profile_model},
     {"remove_model", FIELDS("name"), FREEING, handle_remove_model},
-    {"open", FIELDS("sequence model"), PIPELINED, handle_open},
-    {"fork", FIELDS("sequence parent length"), PIPELINED, handle_fork},
-    {"close", FIELDS("sequence"), PIPELINED, handle_close},
-    {"feed", FIELDS("sequence turn at tokens logits"), PIPELINED, handle_feed},
+    {"open", FIELDS("sequence model"), IMMEDIATE, handle_open},
+    {"fork", FIELDS("sequence parent length"), IMMEDIATE, handle_fork},
+    {"close", FIELDS("sequence"), IMMEDIATE, handle_close},
+    {"feed", FIELDS("sequence turn at tokens logits"), IMMEDIATE, handle_feed},
     {"generate",
      FIELDS("sequence turn at tokens max_tokens sampling seed stop_tokens bias_tokens biases mask "
             "mask_each logprobs top_logprobs prompt_logprobs"),
-     PIPELINED, handle_generate},
-    {"allow", FIELDS("sequence at mask"), PIPELINED, handle_allow},
+     IMMEDIATE, handle_generate},
+    {"allow", FIELDS("sequence at mask"), IMMEDIATE, handle_allow},
     {"sync", FIELDS(""), BARRIER, handle_sync},
     {"bye", FIELDS(""), BARRIER, handle_bye},
     {0},

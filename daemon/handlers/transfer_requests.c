@@ -111,7 +111,7 @@ static dcd_code start_via(request *r, bool is_write, dcd_error *error) {
     uint64_t size = 0, handle = 0, offset = 0;
     char *address;
     buffer *via;
-    TRY(wire_only(r->fields, "type token seq buffer offset size via via_offset", error));
+    TRY(wire_only(r->fields, "type token seq since buffer offset size via via_offset", error));
     TRY(wire_get_uint(r->fields, "size", WIRE_REQUIRED, &size, error));
     TRY(wire_get_uint(r->fields, "via", WIRE_REQUIRED, &handle, error));
     TRY(wire_get_uint(r->fields, "via_offset", WIRE_OPTIONAL, &offset, error));
@@ -134,14 +134,14 @@ static dcd_code start_via(request *r, bool is_write, dcd_error *error) {
 
 dcd_code handle_write(request *r, dcd_error *error) {
     if (wire_find(r->fields, "via")) return start_via(r, true, error);
-    TRY(wire_only(r->fields, "type token seq buffer offset data", error));
+    TRY(wire_only(r->fields, "type token seq since buffer offset data", error));
     const msgpack_object_array self = {1, &r->message.root}, none = {0};
     return start_transfers(r, self, none, false, error);
 }
 
 dcd_code handle_read(request *r, dcd_error *error) {
     if (wire_find(r->fields, "via")) return start_via(r, false, error);
-    TRY(wire_only(r->fields, "type token seq buffer offset size", error));
+    TRY(wire_only(r->fields, "type token seq since buffer offset size", error));
     const msgpack_object_array self = {1, &r->message.root}, none = {0};
     return start_transfers(r, none, self, false, error);
 }

@@ -208,11 +208,14 @@ dcd_code client_create(client_table *t, nng_pipe pipe, const wire_value *hello, 
     t->heap->journal->ledger->clients[identity.slot].next_step = 1;
     TRY(find_process(&identity, pipe, error));
     const dcd_code code = client_add(&identity, created, error);
-    if (code == DCD_OK)
-        record_client(*created, 0);
-    else
+    if (code != DCD_OK) {
         close_fd(&identity.process_fd);
-    return code;
+        return code;
+    }
+    progress_reset(&t->progress.slots[identity.slot], 1);
+    queue_start_at(&(*created)->queue, &t->progress.slots[identity.slot], 1);
+    record_client(*created, 0);
+    return DCD_OK;
 }
 
 void client_heard(client *c, const exchange *x) {
@@ -302,6 +305,23 @@ dcd_code client_restore(void *context, frame *stored, const wire_value *record, 
     TRY(client_add(&identity, &c, error));
     *process_fd = -1;
     c->unheard_since_ns = t->opened_ns;
-    if (handover_take(&c->queue.window, record, &c->unheard_since_ns)) record_client(c, 0);
+    c->handed_over = handover_take(&c->queue.window, record, &c->unheard_since_ns);
     return DCD_OK;
+}
+
+dcd_code clients_end_restore(client_table *t, dcd_error *error) {
+    TRY(progress_open(&t->progress, t->heap->journal, error));
+    for (client *c = t->by_id; c; c = c->hh.next) {
+        progress *p = &t->progress.slots[c->slot];
+        queue_start_at(&c->queue, p,
+                       progress_take_over(p, c->queue.window.next_seq, c->handed_over));
+    }
+    return DCD_OK;
+}
+
+void clients_forget_handovers(client_table *t) {
+    for (client *c = t->by_id; c; c = c->hh.next) {
+        if (c->handed_over) record_client(c, 0);
+        c->handed_over = false;
+    }
 }

@@ -27,6 +27,7 @@ typedef struct client_table {
     transport *transport; /* once the sockets are open */
     client *by_id;        /* a uthash table; closing ones too */
     client **slots;       /* [max_clients] */
+    progress_table progress;
     uint64_t opened_ns;
 } client_table;
 
@@ -51,6 +52,7 @@ struct client {
     account account;
     struct holdings *holdings; /* what daemon/handlers keeps for it */
 
+    bool handed_over; /* by an engine that drained, with its replies */
     bool closing, emptied;
     job close_job;
     exchange *farewell; /* its `bye`, answered last of all */
@@ -88,5 +90,9 @@ void clients_hand_over(const client_table *t, uint64_t drain_began_ns);
 dcd_code client_of_record(const client_table *t, const wire_value *record, client **found,
                           dcd_error *error);
 record_reader client_restore; /* of a client_table */
+/* After the last record, also in a first engine. */
+dcd_code clients_end_restore(client_table *t, dcd_error *error);
+/* Once this engine has started. If it fails to, the next one needs them. */
+void clients_forget_handovers(client_table *t);
 
 #endif

@@ -19,6 +19,7 @@ static void answer(request *r, dcd_code code, const dcd_error *error) {
     request_queue *q = r->queue;
     if (code != DCD_OK) count_up(&q->usage->errors[code], 1);
     count_up(&q->dispatcher->errors[code], 1);
+    if (r->seq > q->progress->answered) q->progress->answered = r->seq;
     wire_put_outcome(&r->reply, code, error);
     const bool whole = wire_finish(&r->reply, NULL) == DCD_OK;
     if (r->exchange && whole)
@@ -26,6 +27,7 @@ static void answer(request *r, dcd_code code, const dcd_error *error) {
     else if (r->exchange)
         exchange_answer(r->exchange, NULL, DCD_OUTCOME_UNKNOWN, NULL);
     window_answered(&q->window, r->seq, whole ? &r->reply : NULL);
+    q->progress->oldest = q->window.oldest_seq;
     q->queued_bytes -= nng_msg_len(r->bytes);
 
     release_holdings(r);
@@ -56,16 +58,24 @@ static dcd_code run_handler(request *r, dcd_error *error) {
     if (!r->type)
         return fail(error, DCD_BAD_MESSAGE, "unknown request type '%.*s'", WIRE_QUOTE(name));
     TRY(wire_only(r->fields, r->type->fields, error));
+    uint64_t since = 0;
+    TRY(wire_get_uint(r->fields, "since", WIRE_OPTIONAL, &since, error));
+    /* Pipelined work has no effect before its job is launched, and anything else may at once. */
+    if (r->type->order == PIPELINED)
+        TRY(progress_permit(r->queue->progress, r->seq, since, error));
+    else if (r->type->order == IMMEDIATE)
+        r->queue->progress->answered = r->seq;
+    else
+        progress_note_launch(r->queue->progress, r->seq);
     return r->type->start(r, error);
 }
 
-static bool is_barrier(const request *r) { return r->type && r->type->order != PIPELINED; }
+static bool is_barrier(const request *r) { return r->type && r->type->order >= BARRIER; }
 
 /* False if it has to wait for staging. */
 static bool start(request *r) {
     request_queue *q = r->queue;
     dcd_error error;
-    /* The ledger is told first: if the engine dies from here on, the request is not run again. */
     set_next_seq(q, r->seq + 1);
     q->waiting--;
     const dcd_code code = run_handler(r, &error);
@@ -146,6 +156,8 @@ void request_submit(request *r, job_kind kind, request_handler *then) {
     r->job.lane = r->queue->lane;
     r->job.arrived_ns = r->arrived_ns;
     r->job.done = on_job_done;
+    r->job.launches = &r->queue->progress->launched;
+    r->job.number = r->seq;
     scheduler_submit(r->queue->dispatcher->scheduler, &r->job);
 }
 
@@ -165,6 +177,7 @@ void request_in_background(request *r, request_handler *in_background, request_h
     r->in_background = in_background;
     r->then = then;
     r->work.data = r;
+    progress_note_launch(r->queue->progress, r->seq);
     uv_queue_work(r->queue->dispatcher->loop, &r->work, on_worker, on_worker_done);
 }
 
@@ -223,6 +236,12 @@ bool queue_open(request_queue *q) {
     return window_open(&q->window, q->dispatcher->settings, *q->started_before);
 }
 
+void queue_start_at(request_queue *q, progress *p, uint64_t seq) {
+    q->progress = p;
+    q->window.oldest_seq = seq;
+    set_next_seq(q, seq);
+}
+
 void queue_close(request_queue *q, const dcd_error *error) {
     q->closed = true;
     fail_waiting(q, error);
@@ -234,7 +253,8 @@ void queue_destroy(request_queue *q) {
 }
 
 /* A number that has been seen before. On DCD_OK the exchange is dealt with. */
-static dcd_code repeat(request_queue *q, uint64_t seq, exchange *x, dcd_error *error) {
+static dcd_code repeat(request_queue *q, uint64_t seq, const request_type *type, exchange *x,
+                       dcd_error *error) {
     const window_entry *entry = window_at(&q->window, seq);
     request *r = window_request(&q->window, seq);
     if (r) {
@@ -248,10 +268,7 @@ static dcd_code repeat(request_queue *q, uint64_t seq, exchange *x, dcd_error *e
         return fail(error, DCD_OUT_OF_ORDER, "request %" PRIu64 " came too late and was not run",
                     seq);
     } else {
-        return fail(error, DCD_OUTCOME_UNKNOWN,
-                    "request %" PRIu64 " was started before and its reply is gone, as after an "
-                    "engine crash; it may have run in whole or in part, and was not run again",
-                    seq);
+        return progress_explain_loss(q->progress, seq, type && type->order == PIPELINED, error);
     }
     return DCD_OK;
 }
@@ -280,7 +297,7 @@ static const request_type *type_named(const dispatcher *d, wire_bytes name) {
 dcd_code queue_admit(request_queue *q, uint64_t seq, wire_bytes type, exchange *x, nng_msg **bytes,
                      const wire_message *message, dcd_error *error) {
     if (seq < q->window.next_seq || window_request(&q->window, seq))
-        return repeat(q, seq, x, error);
+        return repeat(q, seq, type_named(q->dispatcher, type), x, error);
     if (check_room(q, seq, nng_msg_len(*bytes), error) != DCD_OK) {
         count_up(&q->usage->errors[DCD_BUSY], 1);
         return DCD_BUSY;
@@ -303,6 +320,7 @@ dcd_code queue_admit(request_queue *q, uint64_t seq, wire_bytes type, exchange *
                    .room.user = &q->staging};
     wire_begin(&r->reply);
     q->queued_bytes += nng_msg_len(*bytes);
+    if (seq > q->progress->arrived) q->progress->arrived = seq;
     q->waiting++;
     entry->request = r;
     *bytes = NULL;

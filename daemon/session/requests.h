@@ -10,6 +10,7 @@
 #include "daemon/memory/buffers.h"
 #include "daemon/memory/staging.h"
 #include "daemon/net/transport.h"
+#include "daemon/session/progress.h"
 #include "daemon/session/window.h"
 
 typedef struct request request;
@@ -21,6 +22,9 @@ typedef dcd_code request_handler(request *r, dcd_error *error);
 
 typedef enum request_order {
     PIPELINED,
+    /* Starts as pipelined work does, but is done on the loop and uses none of the client's buffers.
+     * So it also runs behind work that a crash has cut off. */
+    IMMEDIATE,
     BARRIER,
     /* A barrier that is answered once the memory that it let go of is back. The client may then
      * count on the room, or reuse what it had imported. Its handler names the client's account as
@@ -51,7 +55,8 @@ typedef struct dispatcher {
     counter errors[CODE_COUNT]; /* replies and failed rings, by code */
 } dispatcher;
 
-/* One client's requests. Set the fields up to `settle`, and call queue_open. */
+/* One client's requests. Set the fields up to `settle`, and call queue_open. Before the first
+ * request, call queue_start_at. */
 typedef struct request_queue {
     dispatcher *dispatcher;
     struct client *client;
@@ -61,6 +66,7 @@ typedef struct request_queue {
     uint64_t *started_before;              /* in the ledger: the number that is next to start */
     void (*settle)(struct client *client); /* a request has finished; may free the queue */
 
+    progress *progress;
     window window;
     staging_user staging;
     uint64_t waiting, active; /* requests before and after their start */
@@ -116,6 +122,8 @@ void request_put_times(request *r);
 
 /* False if memory ran out. */
 bool queue_open(request_queue *q);
+/* With the number of the first request that it will start. */
+void queue_start_at(request_queue *q, progress *p, uint64_t seq);
 /* Takes a message of that number and type. On DCD_OK the exchange is dealt with, and `*bytes` is
  * NULL if the queue took them and `message`. */
 dcd_code queue_admit(request_queue *q, uint64_t seq, wire_bytes type, exchange *x, nng_msg **bytes,

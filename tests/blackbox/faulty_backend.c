@@ -2,9 +2,11 @@
  * blocks in the driver, and while $FAULT_FOLDER/lost does, work never finishes and the device
  * reports a sticky error. The file `endless` is used up by the next launch, which never ends.
  * While `absent` exists, the device cannot be opened.
- * While `compile` exists, the end of a capture blocks. */
+ * While `compile` exists, the end of a capture blocks.
+ * A blocked launch makes the file `hanging`. */
 #include "kernels/cpu/cpu.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,9 +22,19 @@ static const char *file_of(const char *fault) {
 
 static bool is_set(const char *fault) { return access(file_of(fault), F_OK) == 0; }
 
+static void hang_if_told(void) {
+    if (is_set("hang")) close(creat(file_of("hanging"), S_IRUSR | S_IWUSR));
+    while (is_set("hang")) usleep(1000);
+}
+
+static dcd_code launch_graph(backend_stream *stream, backend_graph *graph, dcd_error *error) {
+    hang_if_told();
+    return cpu_backend.graph_launch(stream, graph, error);
+}
+
 static dcd_code signal_or_fail(backend_stream *stream, uint32_t *flag, uint32_t value,
                                dcd_error *error) {
-    while (is_set("hang")) usleep(1000);
+    hang_if_told();
     if (is_set("lost") || unlink(file_of("endless")) == 0) return DCD_OK;
     return cpu_backend.signal(stream, flag, value, error);
 }
@@ -48,6 +60,7 @@ const backend *decoded_backend(void) {
     table.name = "faulty";
     table.open = open_device;
     table.capture_end = end_capture;
+    table.graph_launch = launch_graph;
     table.signal = signal_or_fail;
     table.stream_health = health;
     return &table;

@@ -194,6 +194,34 @@ static void a_daemon_that_stops_is_reported(void **state) {
     dcd_doorbell_close(doorbell);
 }
 
+static dcd_request *submit_wrong(void) {
+    dcd_call *wrong = dcd_call_new("copy");
+    const dcd_tensor unknown = {.buffer = UINT32_MAX, .layout = DCD_LAYOUT(DCD_F32, 1, 1)};
+    dcd_set_tensor(wrong, "src", &unknown);
+    dcd_set_tensor(wrong, "dst", &unknown);
+    dcd_request *request = submit(&wrong, 1);
+    dcd_call_free(wrong);
+    return request;
+}
+
+static void a_failure_that_nobody_collected_comes_out_of_sync_once(void **state) {
+    (void)state;
+    dcd_request_free(submit_wrong());
+    OK(dcd_drain(client, &error));
+    assert_code(dcd_sync(client, &error), DCD_BAD_HANDLE, "an earlier request failed");
+    OK(dcd_sync(client, &error));
+
+    dcd_request *held = submit_wrong();
+    assert_code(dcd_sync(client, &error), DCD_BAD_HANDLE, "an earlier request failed");
+    assert_code(dcd_wait(held, 0, &error), DCD_BAD_HANDLE, "");
+    dcd_request_free(held);
+
+    held = submit_wrong();
+    assert_code(dcd_wait(held, PATIENCE_MS, &error), DCD_BAD_HANDLE, "");
+    dcd_request_free(held);
+    OK(dcd_sync(client, &error));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         DAEMON_TEST(a_call_remembers_its_first_mistake),
@@ -202,6 +230,7 @@ int main(void) {
         DAEMON_TEST(threads_share_a_client),
         DAEMON_TEST(work_that_timed_out_can_be_awaited_again),
         DAEMON_TEST(a_transfer_larger_than_a_message_goes_in_pieces),
+        DAEMON_TEST(a_failure_that_nobody_collected_comes_out_of_sync_once),
         DAEMON_TEST(a_forked_child_gets_an_error),
         DAEMON_TEST(handles_steps_and_doorbells_outlive_the_engine),
         DAEMON_TEST(a_publish_in_pieces_outlasts_a_restart),

@@ -6,7 +6,9 @@
  *
  * Any number of threads may share a client. A call, a request or a doorbell is for one thread at a
  * time. A client's requests run in the order they were submitted, each at most once, also across a
- * dropped connection or a restart of the daemon's engine.
+ * dropped connection or a restart of the daemon's engine. Work that an engine's crash cuts off
+ * gives DCD_OUTCOME_UNKNOWN. Work behind it is not run and gives DCD_OUT_OF_ORDER, up to the first
+ * that is submitted after the caller has been given one of those two codes.
  *
  * A function that takes a client blocks until the daemon answers, unless it says otherwise. After
  * DCD_TIMEOUT or DCD_DISCONNECTED the request may still run. The caller's memory is only ever read
@@ -55,6 +57,10 @@ dcd_code dcd_connect(const char *url, const dcd_options *options, dcd_client **c
 /* Frees everything of the client's, in the daemon and here, mappings included. No other thread may
  * be using it. Its requests and doorbells stop working, and must still be freed. NULL is fine. */
 void dcd_close(dcd_client *client);
+/* For a process that is about to exit, as with atexit: has the daemon free every client that is
+ * still open, so that a remote one need not wait out its lease. It waits a second for each at most.
+ * Mapped memory must not be used afterwards, and other threads' requests fail with DCD_EXPIRED. */
+void dcd_leave(void);
 
 /* What the daemon said of itself, by the field names of the protocol's `hello`: "backend",
  * "device.name", "epoch", "limits.inline_bytes" and so on. None of these blocks. Text lasts until
@@ -64,8 +70,12 @@ int64_t dcd_info_number(dcd_client *client, const char *key);
 /* "descriptors", "doorbells", "descriptor_imports" or "ipc_imports". */
 int dcd_has_feature(dcd_client *client, const char *feature);
 
-/* Waits until all the client's earlier requests have finished. */
+/* Waits until all the client's earlier requests have finished. If some failed and no dcd_wait has
+ * said so, freed ones too, it gives one of those failures, once: DCD_OUTCOME_UNKNOWN if there is
+ * one, and else the first. */
 dcd_code dcd_sync(dcd_client *client, dcd_error *error);
+/* Only waits, and leaves the failures to dcd_wait or a later dcd_sync. */
+dcd_code dcd_drain(dcd_client *client, dcd_error *error);
 
 /* ---- Buffers ---- */
 
@@ -194,7 +204,8 @@ dcd_code dcd_submit(dcd_client *client, dcd_call *const *calls, size_t count, ui
 /* The request's result. After DCD_TIMEOUT (a timeout of 0 polls) or DCD_DISCONNECTED it can be
  * waited for again. */
 dcd_code dcd_wait(dcd_request *request, int timeout_ms, dcd_error *error);
-/* Every request must be freed. An unfinished one still runs, and its inline outputs are dropped. */
+/* Every request must be freed. An unfinished one still runs, its inline outputs are dropped, and
+ * dcd_sync gives its failure. */
 void dcd_request_free(dcd_request *request);
 
 typedef enum dcd_detail {

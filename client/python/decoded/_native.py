@@ -174,6 +174,7 @@ client = load(
     fallible={
         "connect": [c_char_p, POINTER(Options), POINTER(pointer)],
         "sync": [pointer],
+        "drain": [pointer],
         "alloc": [pointer, c_int, u64, POINTER(u64)],
         "free": [pointer, u64],
         "write": [pointer, u64, u64, pointer, c_size_t],

@@ -209,7 +209,7 @@ class Placement:
         if any(call.bound.narrowed for call in self._calls):  # earlier work may write the indices
             session.wait_for_streams()
             if session.unfinished:
-                session.ask(lib.dcd_sync)
+                session.ask(lib.dcd_drain)
             for call in self._calls:
                 call.bound.refresh()
         session.wait_for_streams()

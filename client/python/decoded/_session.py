@@ -165,3 +165,5 @@ def _cut_links() -> None:
 
 
 os.register_at_fork(after_in_child=_cut_links)
+# Later than atexit, whose handlers may still use a client.
+ctypes.pythonapi.Py_AtExit(lib.dcd_leave)

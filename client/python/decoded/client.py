@@ -222,17 +222,28 @@ class Client(Ops):
         return Step(self._link, tokens, sequences)
 
     def synchronize(self) -> None:
-        """Waits for all submitted and enqueued runs, and raises the first error of the enqueued."""
+        """Waits for all submitted and enqueued runs, and raises an error of theirs, once.
+
+        One that a Request.wait has raised does not count.
+        """
         session = self._link.session
         if session.gpu is not None and session.stream_doorbells:
             session.worker.call(functools.partial(_cuda.synchronize, session.gpu))
-        session.ask(lib.dcd_sync)
-        failure, session.stream_failure = session.stream_failure, None
+        failures: list[errors.Error] = []
+        try:
+            session.ask(lib.dcd_sync)
+        except errors.Error as failure:
+            failures.append(failure)
+        if session.stream_failure:
+            failures.append(session.stream_failure)
+            session.stream_failure = None
         for bell in list(session.stream_doorbells.values()):
             if lib.dcd_doorbell_error(bell.handle, bell.failure):
-                failure = failure or bell.exception()
-        if failure:
-            raise failure
+                failures.append(bell.exception())
+        failures.sort(key=lambda each: not isinstance(each, errors.OutcomeUnknown))
+        del failures[1:]
+        if failures:
+            raise failures.pop()
 
     def close_imports(self) -> None:
         """Lets go of this process's CUDA tensors now, and not a second after their last call."""

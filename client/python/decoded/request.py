@@ -90,7 +90,7 @@ class Request:
     def __del__(self) -> None:
         if session := self._session:
             if self._handle:
-                session.outlast(self._placement.loan, lambda: check(lib.dcd_sync, session.handle))
+                session.outlast(self._placement.loan, lambda: check(lib.dcd_drain, session.handle))
                 self._free()
             session.unfinished.discard(self._ticket)
 

@@ -211,7 +211,7 @@ class Step(Ops):
         if self._refreshers and raw != current:
             raise errors.BadArgument("a step with int64 indices runs on the current stream only")
         if session.unfinished:
-            session.ask(lib.dcd_sync)
+            session.ask(lib.dcd_drain)
         for refresh in self._refreshers:
             refresh()
         if session.gpu is None:
@@ -238,5 +238,6 @@ def _await(bell: Doorbell, timeout: float | None) -> int:
 
 
 def _reclaim(session: Session, bell: Doorbell) -> None:
-    _await(bell, session.timeout)
+    if _await(bell, session.timeout):
+        session.stream_failure = session.stream_failure or bell.exception()
     session.idle_doorbells.append(bell)
