@@ -76,22 +76,17 @@ FORMAT_FUNCTION float adjust_logit(const sampling *s, float logit, float bias, i
     return allowed ? z : -INFINITY;
 }
 
-/* Integers in the order of the floats. Both zeros are one. */
-FORMAT_FUNCTION uint32_t rank_of(float value) {
-    const uint32_t bits = float_to_bits(value);
-    return bits >> 31 ? 0 - bits : bits | 1U << 31;
-}
-
-FORMAT_FUNCTION float value_of_rank(uint32_t rank) {
-    return bits_to_float(rank >> 31 ? rank ^ 1U << 31 : 0 - rank);
+/* The inverse of float_to_rank. */
+FORMAT_FUNCTION float rank_to_float(uint32_t rank) {
+    return bits_to_float(rank >> 31 ? rank ^ 1U << 31 : ~rank);
 }
 
 /* A token and its score, as an integer that is larger for a higher score, then for a lower token.
  */
 FORMAT_FUNCTION uint64_t candidate(float score, int32_t token) {
-    return (uint64_t)rank_of(score) << 32 | ~(uint32_t)token;
+    return (uint64_t)float_to_rank(score) << 32 | ~(uint32_t)token;
 }
-FORMAT_FUNCTION float score_of(uint64_t found) { return value_of_rank((uint32_t)(found >> 32)); }
+FORMAT_FUNCTION float score_of(uint64_t found) { return rank_to_float((uint32_t)(found >> 32)); }
 FORMAT_FUNCTION int32_t token_of(uint64_t found) { return (int32_t) ~(uint32_t)found; }
 
 /* The token, or why there is none. */

@@ -47,6 +47,7 @@ static __global__ void __launch_bounds__(THREADS)
     copy_units(const __grid_constant__ copy_args args, uint64_t row_units, uint64_t *fault) {
     constexpr uint64_t TILE = THREADS * IN_FLIGHT;
     start_next_grid();
+    wait_for_previous_grid();
     for (uint64_t tile = blockIdx.x * TILE; tile < row_units * args.pairs;
          tile += gridDim.x * TILE) {
         Move<Unit> moves[IN_FLIGHT];
@@ -86,8 +87,8 @@ static dcd_code launch(const op_plan *, const op_args *all, const op_context *co
     const uint64_t row_units = args.row.count * args.row.length / args.shape.unit;
     const unsigned blocks =
         std::min(divide_up(row_units * args.pairs, THREADS * IN_FLIGHT), MAX_BLOCKS);
-    return launch_kernel(kernel_for(args.shape), {blocks, THREADS}, context->stream, error, args,
-                         row_units, context->fault);
+    return launch_kernel(kernel_for(args.shape), {blocks, THREADS, 0, 1, true}, context->stream,
+                         error, args, row_units, context->fault);
 }
 
 } // namespace copy_rows

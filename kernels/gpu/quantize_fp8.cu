@@ -100,6 +100,8 @@ DEVICE void leave(Progress *progress) {
 
 template <int WIDTH>
 static __global__ void __launch_bounds__(THREADS) quantize(const __grid_constant__ Call call) {
+    start_next_grid();
+    wait_for_previous_grid();
     const float largest =
         call.progress ? largest_in_grid<WIDTH>(call) : largest_in_share<WIDTH>(call, 0, 1);
     const float scale = fmaxf(largest, 1e-12f) / E4M3_MAX;
@@ -137,8 +139,8 @@ static dcd_code launch(const op_plan *plan, const op_args *all, const op_context
     const Call call = {args, pieces, few ? nullptr : static_cast<Progress *>(context->workspace)};
     const unsigned blocks =
         std::min(divide_up<uint64_t>(pieces, THREADS), load_choice<Choice>(plan).most_blocks);
-    return launch_kernel(wide ? quantize<8> : quantize<1>, {blocks, THREADS}, context->stream,
-                         error, call);
+    return launch_kernel(wide ? quantize<8> : quantize<1>, {blocks, THREADS, 0, 1, true},
+                         context->stream, error, call);
 }
 
 } // namespace quantize_fp8

@@ -83,6 +83,7 @@ static DEVICE float fmaxf(float x, float y) { return __builtin_fmaxf(x, y); }
 static DEVICE float fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 static DEVICE float copysignf(float x, float y) { return __builtin_copysignf(x, y); }
 static DEVICE float expf(float x) { return __builtin_expf(x); }
+static DEVICE float sqrtf(float x) { return __builtin_sqrtf(x); }
 static DEVICE float logf(float x) { return __builtin_logf(x); }
 
 #endif

@@ -154,6 +154,8 @@ DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
 DEVICE float fast_divide(float x, float y) { return x * __builtin_amdgcn_rcpf(y); }
 DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
+DEVICE float fast_sin(float x) { return __builtin_amdgcn_sinf(x * 0.159154943f); } // in turns
+DEVICE float fast_cos(float x) { return __builtin_amdgcn_cosf(x * 0.159154943f); }
 
 // For x from 0 to 1. The quotient undoes the rounding of 1 + x.
 DEVICE float log_of_one_plus(float x) {
@@ -173,6 +175,9 @@ DEVICE float fast_tanh(float x) {
 #define __log2f fast_log2
 #define rsqrtf fast_rsqrt
 #define __fdividef fast_divide
+#define __sinf fast_sin
+#define __cosf fast_cos
+#define rsqrtf fast_rsqrt
 #define log1pf log_of_one_plus
 
 // ---- Pairs of 16-bit values. `Half` is __half or __nv_bfloat16 ----

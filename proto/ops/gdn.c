@@ -152,6 +152,7 @@ dcd_code bind_gdn_decode(const op_call *call, op_checked *checked, dcd_error *er
     shape->width = args->requests.width;
     shape->activation = (gdn_activation)call->options[GDN_ACTIVATION];
     shape->tokens = args->requests.slot_for_each ? 0 : args->requests.tokens;
+    shape->drafts = args->requests.drafts;
     shape->convolves = has(call, GDN_CONV_WEIGHT);
     shape->logs = has(call, GDN_LOG) &&
                   (args->requests.drafts || shape->batch >= call->options[GDN_LOG_BATCH]);

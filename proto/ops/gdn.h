@@ -85,7 +85,7 @@ typedef struct gdn_decode_shape {
     int32_t key_heads, value_heads, batch, width;
     int32_t tokens; /* T, or 0 with a slot for each token */
     gdn_activation activation;
-    bool convolves;
+    bool drafts, convolves;
     bool logs; /* there is a log, and requests of up to LOG_TOKENS tokens leave them there */
 } gdn_decode_shape;
 

@@ -1,6 +1,6 @@
 # The method is a shared library, so that peers.py times other kernels with the very same code.
 add_library(decoded_bench SHARED
-  bench.c gdn.c gemv.c gqa.c mla.c rig_cpu.c rows.c samples.c workload.c)
+  bench.c gdn.c gdn_forms.c gemv.c gqa.c mla.c rig_cpu.c rows.c sample.c samples.c workload.c)
 target_include_directories(decoded_bench PRIVATE ${UTHASH_INCLUDE_DIR})
 target_link_libraries(decoded_bench PRIVATE kernels reference)
 target_link_options(decoded_bench PRIVATE LINKER:-Bsymbolic)
@@ -22,4 +22,5 @@ if(DECODED_HAVE_HIP)
 endif()
 
 add_test(NAME bench_rows COMMAND decoded-bench --backend cpu --check
-  mla/*/4x1024 mla/topk/h128/bf16/1x2048 gqa/*/1x1024 gqa/prompt/h9_3x64/512x1024 gemv/w4*/4096x2048x1* gdn/*/b1)
+  mla/*/4x1024 mla/topk/h128/bf16/1x2048 gqa/*/1x1024 gqa/prompt/h9_3x64/512x1024 gemv/w4*/4096x2048x1* gdn/*/b1
+  gdn/fused_log/b8 sample/filtered/b1)

@@ -103,6 +103,7 @@ dcd_code bench_load(bench *session, const bench_row *row, dcd_error *error) {
     workload_free(&session->work);
     workload_init(&session->work, bed, row);
     TRY(workload_load(&session->work, error));
+    session->context.constants = session->work.constants;
     return check_call(session, 0, &session->checked, error);
 }
 
@@ -138,6 +139,7 @@ dcd_code bench_check(bench *session, bench_kernel kernel, double allowed, double
 
 static int call_count(const bench *session) {
     const int sets = session->work.sets;
+    if (session->work.steps) return sets * session->work.steps;
     return (MIN_CALLS + sets - 1) / sets * sets;
 }
 

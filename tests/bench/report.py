@@ -16,7 +16,7 @@ from typing import Any
 
 Row = dict[str, Any]
 
-FAMILIES = {"mla": "MLA decode", "gemv": "GEMV", "gdn": "Gated DeltaNet decode"}
+FAMILIES = {"mla": "MLA decode", "gemv": "GEMV", "gdn": "Gated DeltaNet", "sample": "Sampling"}
 
 WIDTH, LEFT, RIGHT, TOP, BOTTOM, LINE = 760, 190, 24, 76, 48, 20
 INK, FAINT, OURS, ALLOWED = "#1f2328", "#d8dee4", "#0b62d6", "#cfe9d4"

@@ -42,10 +42,15 @@
     NVFP4(4096, 2048, 1, __VA_ARGS__)
 
 #define GDN_BATCH(name, dtype, tokens, batch)                                                      \
-    GDN(name "/t" #tokens "/b" #batch, 1.05, 3, dtype, tokens, batch)
+    GDN(name "/t" #tokens "/b" #batch, 1.05, 3, dtype, tokens, batch, false, false)
 #define GDN_BATCHES(...)                                                                           \
     GDN_BATCH(__VA_ARGS__, 1),  GDN_BATCH(__VA_ARGS__, 8),                                         \
     GDN_BATCH(__VA_ARGS__, 64), GDN_BATCH(__VA_ARGS__, 256)
+
+#define GDN_FORM(name, factor, us, ...)                                                            \
+    {"gdn/" name, &gdn_forms_family, {factor, us}, .gdn = {DCD_F32, __VA_ARGS__}}
+#define SAMPLE(name, factor, us, batch, ...)                                                       \
+    {"sample/" name, &sample_family, {factor, us}, .sample = {batch, {__VA_ARGS__}}}
 
 static const bench_row rows[] = {
     MLA_FORMAT("fp8", KV_FP8, 1.12),
@@ -87,6 +92,29 @@ static const bench_row rows[] = {
     GDN_BATCHES("f32",  DCD_F32,  4),
     GDN_BATCHES("bf16", DCD_BF16, 1),
     GDN_BATCHES("bf16", DCD_BF16, 4),
+    GDN_FORM("log/t1/b64",     1.2,  3,   1,    64,  true,  false),
+    GDN_FORM("log/t1/b256",    1.2,  3,   1,    256, true,  false),
+    GDN_FORM("log/t4/b64",     1.6,  3,   4,    64,  true,  false),
+    GDN_FORM("log/t4/b256",    1.6,  3,   4,    256, true,  false),
+    GDN_FORM("log/t16/b64",    2.2,  3,   16,   64,  true,  false),
+    GDN_FORM("fused/b1",       1.05, 3,   1,    1,   false, true),
+    GDN_FORM("fused/b8",       1.05, 3,   1,    8,   false, true),
+    GDN_FORM("fused/b16",      1.05, 3,   1,    16,  false, true),
+    GDN_FORM("fused/b32",      1.05, 3,   1,    32,  false, true),
+    GDN_FORM("fused_log/b8",   1.2,  6,   1,    8,   true,  true),
+    GDN_FORM("fused_log/b16",  1.2,  6,   1,    16,  true,  true),
+    GDN_FORM("fused_log/b32",  1.2,  6,   1,    32,  true,  true),
+    GDN_FORM("prompt/t64",     1,    20,  64,   1,   false, true),
+    GDN_FORM("prompt/t1024",   1,    250, 1024, 1,   false, true),
+
+    /* Temperature, top-k, top-p, min-p, the three penalties and the flags. */
+    SAMPLE("greedy/b1",    1,   4,  1,  0),
+    SAMPLE("greedy/b32",   1.2, 4,  32, 0),
+    SAMPLE("plain/b1",     1,   8,  1,  1),
+    SAMPLE("filtered/b1",  1,   38, 1,  0.7F, 20, 0.8F, 0, 1.5F),
+    SAMPLE("filtered/b32", 2,   38, 32, 0.7F, 20, 0.8F, 0, 1.5F),
+    SAMPLE("top_p/b1",     1,   38, 1,  1, 0, 0.9F),
+    SAMPLE("top_20/b1",    1,   38, 1,  0, 0, 0, 0, 0, 0, 0, SAMPLE_WANTS_TOP),
 };
 /* clang-format on */
 

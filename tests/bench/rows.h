@@ -29,7 +29,13 @@ typedef struct gemv_sizes {
 typedef struct gdn_sizes {
     dcd_dtype state_dtype;
     int tokens, batch;
+    bool logs, convolves;
 } gdn_sizes;
+
+typedef struct sample_sizes {
+    int batch;
+    float settings[SAMPLE_SETTING_COUNT];
+} sample_sizes;
 
 /* At most `factor` times the floor, plus `us`. */
 typedef struct target {
@@ -45,6 +51,7 @@ typedef struct bench_row {
         gqa_sizes gqa;
         gemv_sizes gemv;
         gdn_sizes gdn;
+        sample_sizes sample;
     };
 } bench_row;
 

@@ -24,4 +24,9 @@ dcd_code take_rows(workload *work, op_call *call, int tensor, const int32_t *row
 /* Keeps `count` entries of an axis. */
 void narrow(op_tensor *tensor, int axis, int64_t first, int64_t count);
 
+/* For the two GDN families: all tensors but the indices and the pools, and a request's part of
+ * them. */
+void add_gdn_tensors(workload *work, int key_heads, int value_heads);
+dcd_code take_gdn_request(workload *work, int64_t request, op_call *call, dcd_error *error);
+
 #endif

@@ -34,6 +34,8 @@ typedef struct workload {
     uint64_t read_bytes, written_bytes; /* what one call must move */
     double flops;                       /* and its arithmetic, where that may take longer */
     int sets;
+    int steps;          /* calls on each set in one replay, where calls differ; 0 is 1 */
+    uint32_t constants; /* see op_context */
     struct host_block *blocks;
 } workload;
 
@@ -46,6 +48,7 @@ typedef struct family {
 } family;
 
 extern const family mla_family, gqa_family, gemv_family, gdn_family;
+extern const family gdn_forms_family, sample_family;
 
 /* Describes the row and chooses the number of sets. Touches no device. */
 void workload_init(workload *work, testbed *bed, const bench_row *row);

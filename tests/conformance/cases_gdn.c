@@ -8,8 +8,10 @@ typedef struct gdn_kind {
     dcd_dtype state;
 } gdn_kind;
 
-static const gdn_kind KINDS[] = {
-    {"gdn_decode/f32", DCD_F32}, {"gdn_decode/bf16", DCD_BF16}, {"gdn_conv", DCD_NO_DTYPE}};
+static const gdn_kind KINDS[] = {{"gdn_decode/f32", DCD_F32},
+                                 {"gdn_decode/bf16", DCD_BF16},
+                                 {"gdn_decode/f16", DCD_F16},
+                                 {"gdn_conv", DCD_NO_DTYPE}};
 
 static void check_gdn(trial *t, gdn_problem problem) {
     const op_call call = build_gdn(t, problem);
@@ -206,13 +208,15 @@ SUITE(gdn) {
         } else {
             conv_shapes(t);
         }
-        for (int width = 1; width <= MAX_REQUEST_TOKENS; width++) {
-            if (!begin(t, width % 3 == 2 ? SMALL : LARGE, "%s/ragged/s%d", kind->name, width))
+        for (int width = 1; width <= GDN_MAX_DRAFTS; width += width < 9 ? 1 : 7) {
+            if (!begin(t, width == 2 || width == 9 ? SMALL : LARGE, "%s/ragged/s%d", kind->name,
+                       width))
                 continue;
             t->packing = width % 4 < 2 ? PADDED : DENSE;
             check_gdn(
                 t, (gdn_problem){width + 2, width, kind->state, .value_heads = 1, .ragged = true});
         }
+        if (kind->state == DCD_F16) continue;
         slot_rules(t, kind);
         bad_indices(t, kind);
         if (begin(t, LARGE, "%s/slot_beyond_2_31_elements", kind->name)) far_slots(t, kind);

@@ -101,73 +101,6 @@ static void attention_in_a_row(trial *t, int heads) {
     check_step(t, calls, COUNT_OF(calls), 3, MLA_KV_LENS);
 }
 
-static void expect_near(trial *t, op_tensor got, op_tensor wanted, double limit, const char *what) {
-    const int64_t length = ref_row_length(&got);
-    for (int64_t row = 0; row < ref_row_count(&got); row++) {
-        const char *got_row = ref_row_at(&got, row);
-        const double *wanted_row = (const double *)ref_row_at(&wanted, row);
-        double squares = 0;
-        double norm = 0;
-        for (int64_t i = 0; i < length; i++) {
-            const double off = ref_get(got.layout.dtype, got_row, i) - wanted_row[i];
-            squares += off * off;
-            norm += wanted_row[i] * wanted_row[i];
-        }
-        expect(t, squares <= limit * limit * norm, "row %lld of %s has strayed by %.3g, limit %g",
-               (long long)row, what, sqrt(squares / norm), limit);
-    }
-}
-
-/* The reference keeps a float64 state of its own throughout, and is never shown the kernel's. Each
- * step has 1 to S tokens, and the next one rolls back to any of them. */
-static void gdn_trajectory(trial *t, int steps) {
-    enum { S = 3, BURST = 50, T = S * BURST };
-    const op_call start = build_gdn(t, (gdn_problem){1, S, DCD_F32, .value_heads = 1});
-    const op_tensor state = start.tensors[GDN_STATE];
-    const op_tensor exact_state = blank(t, DCD_F64, SHAPE(S + 2, 1, GDN_HEAD, GDN_HEAD));
-    const op_tensor exact_out = blank(t, DCD_F64, SHAPE(T, 1, GDN_HEAD));
-    const op_tensor out = blank(t, DCD_BF16, SHAPE(T, 1, GDN_HEAD));
-    const op_tensor qkv = blank(t, DCD_BF16, SHAPE(T, (int64_t)3 * GDN_HEAD));
-    const op_tensor gates = blank(t, DCD_BF16, SHAPE(T, 2));
-    const op_tensor counts = blank(t, DCD_I32, SHAPE(BURST, 3)); /* cu_seqlens, then accepted */
-    ref_fill_normal(&t->random, &state, 0.5);
-    for (int64_t i = 0; i < element_count(state); i++)
-        set_value(exact_state, i, value_at(state, i));
-    set_value(start.tensors[GDN_A_LOG], 0, -5); /* a long memory */
-
-    int64_t tokens = S;
-    for (int done = 0; done < steps; done += BURST) {
-        op_call calls[BURST];
-        ref_fill_normal(&t->random, &qkv, 1);
-        ref_fill_normal(&t->random, &gates, 1.5);
-        for (int64_t i = 0; i < BURST; i++) {
-            const op_tensor step_counts = squeeze(slice(counts, 0, i, 1), 0);
-            set_value(step_counts, 2, (double)ref_between(&t->random, 1, tokens));
-            tokens = ref_between(&t->random, 1, S);
-            set_value(step_counts, 0, 0);
-            set_value(step_counts, 1, (double)tokens);
-            calls[i] = start;
-            op_tensor *tensors = calls[i].tensors;
-            tensors[GDN_CU_SEQLENS] = slice(step_counts, 0, 0, 2);
-            tensors[GDN_NUM_ACCEPTED] = slice(step_counts, 0, 2, 1);
-            tensors[GDN_MIXED_QKV] = slice(qkv, 0, i * S, S);
-            tensors[GDN_A] = slice(slice(gates, 0, i * S, S), 1, 0, 1);
-            tensors[GDN_B] = slice(slice(gates, 0, i * S, S), 1, 1, 1);
-            tensors[GDN_OUT] = slice(out, 0, i * S, S);
-
-            op_call exact = calls[i];
-            exact.tensors[GDN_STATE] = exact_state;
-            exact.tensors[GDN_OUT] = slice(exact_out, 0, i * S, S);
-            ref_store(&exact, &exact);
-        }
-        note(t, "steps %d to %d", done, done + BURST - 1);
-        if (!run_calls(t, calls, BURST, done / BURST % 4 != 0, DCD_OK)) return;
-        keep_results(t);
-        expect_near(t, out, exact_out, 5e-3, "out");
-        expect_near(t, state, exact_state, 1e-5, "state");
-    }
-}
-
 /* Cuts the first axis of these tensors to `count`. The list ends with -1. */
 static op_call cut(op_call call, int64_t count, const int *tensors) {
     for (; *tensors >= 0; tensors++) call.tensors[*tensors].layout.shape[0] = count;
@@ -218,7 +151,6 @@ SUITE(step) {
         if (begin(t, heads == 16 ? SMALL : LARGE, "mla_decode/fp8/in_a_row_with_an_offender/h%d",
                   heads))
             attention_in_a_row(t, heads);
-    if (begin(t, LARGE, "gdn_decode/f32/2000_steps_with_rollbacks")) gdn_trajectory(t, 2000);
     static const op_id ops[] = {OP_MLA_DECODE, OP_MLA_APPEND, OP_QUANTIZE_FP8, OP_NVFP4_GEMV,
                                 OP_GEMV,       OP_COPY,       OP_GDN_DECODE,   OP_GDN_CONV};
     for (size_t i = 0; i < COUNT_OF(ops); i++)

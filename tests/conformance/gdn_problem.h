@@ -7,14 +7,22 @@
 
 typedef struct gdn_problem {
     int batch, width;
-    dcd_dtype state;            /* f32 or bf16 for gdn_decode; none for gdn_conv */
+    dcd_dtype state;            /* for gdn_decode; none for gdn_conv */
     int key_heads, value_heads; /* default 1 and 2 */
     int channels;               /* of gdn_conv; default 200 */
     bool ragged;                /* 0 to S tokens a request, where the default is S */
     int unowned;                /* tokens before the first request, and again after the last */
+    const int *lengths; /* each request's tokens. state_indices is then [B], and `width` is the most
+                           drafts, or 0 */
+    const int *logged;  /* the entries of each request's log, in a call with logs */
+    bool convolves;     /* gdn_decode does */
+    bool channels_first; /* in the convolution's state; its weight is then [C, 1, 4] */
 } gdn_problem;
 
 op_call build_gdn(trial *t, gdn_problem problem);
+
+/* Gives a slot's logs that many random entries, and NaN in place of the others. */
+void fill_log(trial *t, const op_call *call, int64_t slot, int kept, int drafts);
 
 /* Which of the call's tensors is the pool of slots. */
 static inline int pool_of(const op_call *call) {

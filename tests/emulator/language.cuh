@@ -155,6 +155,8 @@ inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : 
 #define __builtin_amdgcn_cvt_scalef32_pk_f32_fp4 emulated_widen_fp4
 #define __builtin_amdgcn_exp2f(x) flushed(exp2f(x))
 #define __builtin_amdgcn_logf(x) log2f(flushed(x))
+#define __builtin_amdgcn_sinf(turns) sinf(6.28318531f * (turns))
+#define __builtin_amdgcn_cosf(turns) cosf(6.28318531f * (turns))
 #define __builtin_amdgcn_rcpf(x) flushed(1 / flushed(x))
 #define __builtin_amdgcn_rsqf(x) (1 / sqrtf(flushed(x)))
 

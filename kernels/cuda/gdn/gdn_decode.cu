@@ -1,12 +1,13 @@
-// gdn_decode's plan: which tiling of the kernel suits a shape.
+// gdn_decode's plan: which tiling of the kernel suits a shape. Other forms go to the portable
+// kernels.
 #include "kernels/cuda/gdn/kernel.cuh"
 #include "kernels/gpu/ops.h"
 
-namespace gdn {
+namespace gdn::slots {
 namespace {
 
 struct Choice {
-    void (*kernel)(Call);
+    void (*kernel)(Decode);
     unsigned cluster, threads;
 };
 
@@ -23,10 +24,16 @@ template <class State> Choice choose(const device_info &device, const gdn_decode
                                 : choice_of<Tiling<State, 4, 4, 16, 4, false, 6>>();
 }
 
+bool suits(const gdn_decode_shape &shape) {
+    return shape.tokens == 0 && shape.width <= MOST_TOKENS;
+}
+
 dcd_code plan(const device_info *device, const op_shape *all, op_plan *plan, dcd_error *error) {
     const gdn_decode_shape &shape = all->gdn_decode;
-    const Choice choice =
-        shape.state_dtype == DCD_F32 ? choose<float>(*device, shape) : choose<bf16>(*device, shape);
+    if (!suits(shape)) return portable_gdn_decode.plan(device, all, plan, error);
+    const Choice choice = shape.state_dtype == DCD_F32   ? choose<float>(*device, shape)
+                          : shape.state_dtype == DCD_F16 ? choose<__half>(*device, shape)
+                                                         : choose<bf16>(*device, shape);
     store_choice(plan, choice);
     TRY(prepare_kernel(choice.kernel, device, error));
     return plan_batch(device, shape.batch, plan, error);
@@ -36,19 +43,17 @@ dcd_code launch(const op_plan *plan, const op_args *all, const op_context *conte
                 dcd_error *error) {
     const gdn_decode_args &args = all->gdn_decode;
     const gdn_decode_shape &shape = args.shape;
-    Call call = {
-        {},         args.mixed_qkv,   args.a,           args.b,   args.a_log,      args.dt_bias,
-        args.state, args.output_gate, args.norm_weight, args.out, shape.key_heads, shape.activation,
-        args.scale, args.norm_eps};
-    TRY(start_batch(args.requests, context, &call.batch, error));
+    if (!suits(shape)) return portable_gdn_decode.launch(plan, all, context, error);
+    Decode call;
+    TRY(start_decode(args, context, context->workspace, &call, error));
     const Choice choice = load_choice<Choice>(plan);
     const dim3 grid(shape.value_heads / shape.key_heads * choice.cluster, shape.key_heads,
                     shape.batch);
-    return launch_kernel(choice.kernel, {grid, choice.threads, 0, choice.cluster}, context->stream,
-                         error, call);
+    return launch_kernel(choice.kernel, {grid, choice.threads, 0, choice.cluster, true},
+                         context->stream, error, call);
 }
 
 } // namespace
-} // namespace gdn
+} // namespace gdn::slots
 
-VENDOR_KERNEL(gdn_decode, gdn::plan, gdn::launch);
+VENDOR_KERNEL(gdn_decode, gdn::slots::plan, gdn::slots::launch);

@@ -1,4 +1,5 @@
-// The kernel of gdn_decode; docs/kernels/gdn.md says why it has this shape.
+// gdn_decode with a slot for each of up to 8 drafts; docs/kernels/gdn.md says why it has this
+// shape.
 //
 // One (request, value head) is a 128 x 128 state whose rows are independent. Who holds what:
 //
@@ -16,13 +17,11 @@
 #ifndef DECODED_KERNELS_CUDA_GDN_KERNEL_CUH
 #define DECODED_KERNELS_CUDA_GDN_KERNEL_CUH
 
-#include "kernels/gpu/formats.cuh"
-#include "kernels/gpu/gdn_math.cuh"
-#include "kernels/gpu/gdn_requests.cuh"
+#include "kernels/gpu/gdn/head.cuh"
 
-namespace gdn {
+namespace gdn::slots {
 
-using bf16 = __nv_bfloat16;
+constexpr int MOST_TOKENS = 8;
 
 template <class State, int CLUSTER_, int WARPS_, int LANES_, int GROUP_, bool STREAMING_,
           int BLOCKS_PER_SM_>
@@ -31,6 +30,7 @@ struct Tiling {
     static constexpr int BLOCKS_PER_SM = BLOCKS_PER_SM_;
     static constexpr bool STREAMING = STREAMING_; // the state is marked for early eviction
     static constexpr bool F32 = sizeof(State) == 4;
+    using Stored = State;
 
     static constexpr int THREADS = WARPS * WARP_SIZE;
     static constexpr int BLOCK_ROWS = GDN_HEAD / CLUSTER;
@@ -38,7 +38,7 @@ struct Tiling {
     // A thread's part of a row: as 16-byte vectors in memory, and as quads of four floats.
     static constexpr int VECTORS = GDN_HEAD * sizeof(State) / 16 / LANES;
     static constexpr int QUADS = GDN_HEAD / 4 / LANES;
-    static constexpr int WARP_TOKENS = divide_up<int>(MAX_REQUEST_TOKENS, WARPS);
+    static constexpr int WARP_TOKENS = divide_up<int>(MOST_TOKENS, WARPS);
     static_assert(ROWS >= GROUP && ROWS % GROUP == 0 && VECTORS >= 1);
 
     // Where quad `quad` of q or k lies in shared memory. A bf16 vector is two quads, which lie
@@ -50,14 +50,6 @@ struct Tiling {
     }
 };
 
-struct Call {
-    Batch batch;
-    operand qkv, a, b, a_log, dt_bias, state, gate, norm_weight, out;
-    int key_heads;
-    gdn_activation activation;
-    float scale, norm_eps;
-};
-
 struct Head {
     int key, value;
     int rank; // of this block in the cluster
@@ -65,11 +57,13 @@ struct Head {
 
 // ---- Four values ----
 
-DEVICE float4 widen(uint2 words) {
-    const float2 low = unpack_pair<bf16>(words.x), high = unpack_pair<bf16>(words.y);
+template <class Half = bf16> DEVICE float4 widen(uint2 words) {
+    const float2 low = unpack_pair<Half>(words.x), high = unpack_pair<Half>(words.y);
     return {low.x, low.y, high.x, high.y};
 }
-DEVICE uint2 narrow(float4 v) { return {pack_pair<bf16>(v.x, v.y), pack_pair<bf16>(v.z, v.w)}; }
+template <class Half = bf16> DEVICE uint2 narrow(float4 v) {
+    return {pack_pair<Half>(v.x, v.y), pack_pair<Half>(v.z, v.w)};
+}
 DEVICE float4 as_floats(uint4 v) {
     return {__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z), __uint_as_float(v.w)};
 }
@@ -97,7 +91,7 @@ struct alignas(16) Token {
 };
 
 struct Shared {
-    Token tokens[MAX_REQUEST_TOKENS];
+    Token tokens[MOST_TOKENS];
     int first; // of the tokens to run
     alignas(16) int warp_counts[8];
     alignas(16) float block_counts[8]; // in block 0
@@ -106,13 +100,12 @@ struct Shared {
 
 // What all tokens of a head have in common, as a lane loaded it.
 struct HeadInputs {
-    float a_log;
-    RawFloat dt_bias;
+    RawFloat a_log, dt_bias;
     uint4 norm_weight;
 
-    DEVICE void load(const Call &call, const Head &head) {
+    DEVICE void load(const Decode &call, const Head &head) {
         const int lane = threadIdx.x % WARP_SIZE;
-        a_log = load_once<float>(call.a_log.data + 4 * head.value);
+        a_log = RawFloat::load(call.a_log.dtype, call.a_log.data, head.value);
         dt_bias = RawFloat::load(call.dt_bias.dtype, call.dt_bias.data, head.value);
         if (call.norm_weight.dtype == DCD_F32) {
             norm_weight = load_once<uint4>(call.norm_weight.data + 16 * lane);
@@ -121,7 +114,8 @@ struct HeadInputs {
             norm_weight = {words.x, words.y, 0, 0};
         }
     }
-    DEVICE float4 weights(const Call &call) const {
+    DEVICE float4 weights(const Decode &call) const {
+        if (call.norm_weight.dtype == DCD_F16) return widen<__half>({norm_weight.x, norm_weight.y});
         return call.norm_weight.dtype == DCD_F32 ? as_floats(norm_weight)
                                                  : widen({norm_weight.x, norm_weight.y});
     }
@@ -137,15 +131,15 @@ struct TokenInputs {
     uint2 q, k, v, gate;
     uint16_t a, b;
 
-    DEVICE void load(const Call &call, const Head &head, int token) {
+    DEVICE void load(const Decode &call, const Head &head, int token) {
         const auto *qkv =
             reinterpret_cast<const uint2 *>(call.qkv.data + token * call.qkv.stride[0]);
         const auto load_head = [&](int index) {
             return load_once<uint2>(qkv + index * WARP_SIZE + threadIdx.x % WARP_SIZE);
         };
         q = load_head(head.key);
-        k = load_head(call.key_heads + head.key);
-        v = load_head(2 * call.key_heads + head.value);
+        k = load_head(call.shape.key_heads + head.key);
+        v = load_head(2 * call.shape.key_heads + head.value);
         a = load_once<uint16_t>(call.a.data + token * call.a.stride[0] + 2 * head.value);
         b = load_once<uint16_t>(call.b.data + token * call.b.stride[0] + 2 * head.value);
         if (head.rank == 0) gate = load_once<uint2>(lane_words(call.gate, token, head));
@@ -153,7 +147,7 @@ struct TokenInputs {
 };
 
 template <class T>
-DEVICE void prepare_token(const Call &call, const Head &head, const HeadInputs &common,
+DEVICE void prepare_token(const Decode &call, const Head &head, const HeadInputs &common,
                           const TokenInputs &in, Token &token) {
     const int lane = threadIdx.x % WARP_SIZE;
     const float4 q = widen(in.q), k = widen(in.k);
@@ -161,7 +155,8 @@ DEVICE void prepare_token(const Call &call, const Head &head, const HeadInputs &
     const float k_scale = rsqrtf(lane_sum<WARP_SIZE>(dot(k, k)) + L2_NORM_EPS);
     const float k_dot_q = lane_sum<WARP_SIZE>(dot(k, q)) * q_scale * k_scale;
     const float step = bf16_to_float(in.a) + common.dt_bias.widen(call.dt_bias.dtype);
-    const float kept = decay(common.a_log, step), beta = sigmoid(bf16_to_float(in.b));
+    const float kept = decay(common.a_log.widen(call.a_log.dtype), step),
+                beta = sigmoid(bf16_to_float(in.b));
 
     token.q[T::place_of(lane)] = times(q, q_scale);
     token.k[T::place_of(lane)] = times(k, k_scale);
@@ -173,13 +168,13 @@ DEVICE void prepare_token(const Call &call, const Head &head, const HeadInputs &
     }
     if (head.rank != 0) return;
     const float4 gate = widen(in.gate);
-    const auto open = [&](float x) { return activate(call.activation, x); };
+    const auto open = [&](float x) { return activate(call.shape.activation, x); };
     token.gain[lane] =
         times(common.weights(call), {open(gate.x), open(gate.y), open(gate.z), open(gate.w)});
 }
 
 // The gated RMS norm of o.
-DEVICE uint2 finish_token(const Call &call, const Token &token) {
+DEVICE uint2 finish_token(const Decode &call, const Token &token) {
     const int lane = threadIdx.x % WARP_SIZE;
     const float4 o = widen(narrow(reinterpret_cast<const float4 *>(token.o)[lane]));
     const float mean_square = lane_sum<WARP_SIZE>(dot(o, o)) / GDN_HEAD;
@@ -254,7 +249,7 @@ template <class T> struct RowPart {
     DEVICE float4 quad(int j) const {
         if constexpr (T::F32) return as_floats(vectors[j]);
         const uint4 both = vectors[j / 2];
-        return widen(j % 2 ? uint2{both.z, both.w} : uint2{both.x, both.y});
+        return widen<typename T::Stored>(j % 2 ? uint2{both.z, both.w} : uint2{both.x, both.y});
     }
 };
 
@@ -265,7 +260,8 @@ template <class T> DEVICE void store_row(char *row, const float4 (&quads)[T::QUA
         if constexpr (T::F32) {
             vector = as_words(quads[j]);
         } else {
-            const uint2 low = narrow(quads[2 * j]), high = narrow(quads[2 * j + 1]);
+            const uint2 low = narrow<typename T::Stored>(quads[2 * j]);
+            const uint2 high = narrow<typename T::Stored>(quads[2 * j + 1]);
             vector = {low.x, low.y, high.x, high.y};
         }
         uint4 *target = reinterpret_cast<uint4 *>(row) + j * T::LANES;
@@ -317,21 +313,22 @@ template <class T> struct Rows {
     char *in_slot_0; // the thread's first vector
     RowPart<T> parts[T::ROWS];
 
-    DEVICE Rows(const Call &call, const Head &head)
+    DEVICE Rows(const Decode &call, const Head &head)
         : first(head.rank * T::BLOCK_ROWS + threadIdx.x / T::LANES),
           in_slot_0(call.state.data + head.value * call.state.stride[1] +
                     first * call.state.stride[2] + threadIdx.x % T::LANES * 16) {}
 
-    DEVICE char *address(const Call &call, unsigned slot, int i) const {
+    DEVICE char *address(const Decode &call, unsigned slot, int i) const {
         return in_slot_0 + slot * call.state.stride[0] + i * T::ROW_STEP * call.state.stride[2];
     }
 
-    DEVICE void load(const Call &call, int slot) {
+    DEVICE void load(const Decode &call, int slot) {
 #pragma unroll
         for (int i = 0; i < T::ROWS; i++) parts[i].load(address(call, slot, i));
     }
 
-    DEVICE void run(const Call &call, Shared &shared, int count, const Outputs<T> &outputs) const {
+    DEVICE void run(const Decode &call, Shared &shared, int count,
+                    const Outputs<T> &outputs) const {
 #pragma unroll
         for (int group = 0; group < T::ROWS; group += T::GROUP) {
             float4 state[T::GROUP][T::QUADS];
@@ -362,11 +359,11 @@ template <class T, class Visit> DEVICE void for_each_own_token(int count, Visit 
 }
 
 // One warp's rare work. It reads the indices again, which keeps them out of the others' registers.
-DEVICE void finish_idle_tokens(const Call &call, const Head &head, bool bad_cu_seqlens) {
+DEVICE void finish_idle_tokens(const Decode &call, const Head &head, bool bad_cu_seqlens) {
     const int index = blockIdx.z;
     const Entries entries = load_entries(call.batch, index);
-    const Request request = check_request<false>(call.batch, entries);
-    if (!bad_cu_seqlens) report_offence(call.batch, index, request);
+    const Request request = check_request(call.batch, entries, true);
+    if (!bad_cu_seqlens) report_offence(call.batch, index, request, call.batch.fault);
     for_each_idle_token(call.batch, index, entries, request, bad_cu_seqlens, [&](int token) {
         *lane_words(call.out, token, head) = {0, 0};
     });
@@ -375,7 +372,7 @@ DEVICE void finish_idle_tokens(const Call &call, const Head &head, bool bad_cu_s
 // Grid: (CLUSTER * HV / H, H, requests).
 template <class T>
 __global__ void __launch_bounds__(T::THREADS, T::BLOCKS_PER_SM)
-    decode(const __grid_constant__ Call call) {
+    decode(const __grid_constant__ Decode call) {
     __shared__ Shared shared;
     const int index = blockIdx.z;
     const Head head = {
@@ -384,13 +381,17 @@ __global__ void __launch_bounds__(T::THREADS, T::BLOCKS_PER_SM)
         static_cast<int>(blockIdx.x % T::CLUSTER)};
     const Outputs<T> outputs = {shared};
 
-    // The first round trip to memory: the indices.
-    const Entries entries = load_entries(call.batch, index);
+    outputs.open();
+    if (!call.early_weights) wait_for_previous_grid();
     HeadInputs common;
     common.load(call, head);
-    outputs.open();
-    const bool sees_bad = sees_bad_cu_seqlens(call.batch);
-    const Request request = check_request<false>(call.batch, entries);
+    wait_for_previous_grid();
+    start_next_grid(); // any sooner, and a chain of these small blocks crowds onto a few SMs
+
+    // The first round trip to memory: the indices.
+    const Entries entries = load_entries(call.batch, index);
+    const bool sees_bad = sees_bad_cu_seqlens(call.batch, call.batch.fault);
+    const Request request = check_request(call.batch, entries, true);
     const bool has_idle_tokens =
         !request.live || entries.batch_first != 0 || entries.batch_end != call.batch.tokens;
 
@@ -405,8 +406,7 @@ __global__ void __launch_bounds__(T::THREADS, T::BLOCKS_PER_SM)
             prepare_token<T>(call, head, common, inputs[i], shared.tokens[t]);
         });
     }
-    if (threadIdx.x < MAX_REQUEST_TOKENS)
-        shared.tokens[threadIdx.x].destination = request.destination;
+    if (threadIdx.x < MOST_TOKENS) shared.tokens[threadIdx.x].destination = request.destination;
     if (threadIdx.x == 0) shared.first = request.first;
     shared.warp_counts[threadIdx.x / WARP_SIZE] = request.live ? request.count : 0;
     const bool bad = __syncthreads_or(sees_bad);
@@ -422,6 +422,6 @@ __global__ void __launch_bounds__(T::THREADS, T::BLOCKS_PER_SM)
     if ((bad || has_idle_tokens) && threadIdx.x < WARP_SIZE) finish_idle_tokens(call, head, bad);
 }
 
-} // namespace gdn
+} // namespace gdn::slots
 
 #endif

@@ -6,6 +6,8 @@
 
 namespace gdn {
 
+using bf16 = __nv_bfloat16;
+
 constexpr float L2_NORM_EPS = 1e-6f;
 
 // Good for a 16-bit result, not for the f32 state.

@@ -1,0 +1,328 @@
+// sample, in one launch. Grid: (chunks, rows); sample_row.cuh says what chunks and groups are.
+//
+// A draw is the token whose logit is highest once Gumbel noise is added, so it needs no sorting and
+// no running sum. Each block finds its chunk's best, and the last block of a row to finish joins
+// them. For a row with filters, the blocks also note each group's highest logit and score. The last
+// block then reads again only the groups that can matter:
+//
+//   top_k   is a floor under the logits, found by counting. min_p is a floor too.
+//   top_p   is put to the best token above the floor: if the tokens above it weigh too much, the
+//           floor rises past it. The best that passes is the best of all that would.
+#include "kernels/gpu/sample_row.cuh"
+
+namespace sample {
+
+// The sum of 2^(rate * (value - peak)).
+struct Mass {
+    float peak, sum;
+};
+
+struct Summary {
+    uint64_t best;
+    Mass raw, adjusted;
+};
+
+// What a block leaves in the workspace. The arrays hold a rank for each group.
+struct Notes {
+    Summary summary;
+    uint32_t peaks[THREADS], scores[THREADS], raw_peaks[THREADS];
+};
+
+struct Call : sample_args {
+    uint32_t *arrivals; // for each row; they wrap to 0
+    Notes *notes;
+    uint64_t *fault;
+};
+
+DEVICE float weight_of(float value, float peak, float rate) {
+    return value > -INFINITY ? fast_exp2((value - peak) * rate) : 0;
+}
+
+DEVICE float peak_of(const Group &values) {
+    float peak = -INFINITY;
+#pragma unroll
+    for (float value : values) peak = value > peak ? value : peak;
+    return peak;
+}
+
+DEVICE Mass chunk_mass(const Group &values, float rate) {
+    const float peak = block_max(peak_of(values));
+    float sum = 0;
+#pragma unroll
+    for (float value : values) sum += weight_of(value, peak, rate);
+    return {peak, block_sum(sum)};
+}
+
+DEVICE void summarise(const Row &row, Group &values, Notes &notes) {
+    const int chunk = blockIdx.x;
+    const sampling &settings = row.settings;
+    Summary summary = {};
+    if (settings.flags & SAMPLE_WANTS_TOP)
+        notes.raw_peaks[threadIdx.x] = float_to_rank(peak_of(values));
+    if (settings.flags & SAMPLE_WANTS_LOGPROB) summary.raw = chunk_mass(values, LOG2_E);
+    row.adjust(chunk, values);
+    const float peak = peak_of(values);
+    if (settings.temperature > 0) {
+#pragma unroll
+        for (int i = 0; i < GROUP; i++)
+            summary.best = max(summary.best, row.scored(values[i], token_in(chunk, i)));
+    } else {
+        int first = 0;
+#pragma unroll
+        for (int i = GROUP - 1; i >= 0; i--) first = values[i] == peak ? i : first;
+        summary.best = candidate(peak, token_in(chunk, first));
+    }
+    if (is_filtered(&settings)) {
+        notes.peaks[threadIdx.x] = float_to_rank(peak);
+        notes.scores[threadIdx.x] = summary.best >> 32;
+    }
+    if (settings.top_p > 0 && settings.top_k == 0)
+        summary.adjusted = chunk_mass(values, LOG2_E / settings.temperature);
+    summary.best = block_max(summary.best);
+    if (threadIdx.x == 0) notes.summary = summary;
+}
+
+// A whole row in its last block, where thread t has group t of every chunk. RAW: the logits as
+// they came, with no bias, penalty or mask.
+template <bool RAW> struct Groups {
+    const Row &row;
+    const Notes *notes;
+
+    DEVICE uint32_t peak(int chunk) const {
+        return (RAW ? notes[chunk].raw_peaks : notes[chunk].peaks)[threadIdx.x];
+    }
+
+    DEVICE uint32_t own_peak() const {
+        uint32_t found = 0;
+#pragma unroll 8
+        for (int chunk = 0; chunk < static_cast<int>(gridDim.x); chunk++)
+            found = max(found, peak(chunk));
+        return found;
+    }
+
+    DEVICE Mass mass(float rate) const {
+        const auto of_chunk = [&](unsigned chunk) {
+            return RAW ? notes[chunk].summary.raw : notes[chunk].summary.adjusted;
+        };
+        float top = -INFINITY, sum = 0;
+        for (unsigned chunk = threadIdx.x; chunk < gridDim.x; chunk += THREADS)
+            top = fmaxf(top, of_chunk(chunk).peak);
+        top = block_max(top);
+        for (unsigned chunk = threadIdx.x; chunk < gridDim.x; chunk += THREADS)
+            sum += of_chunk(chunk).sum * weight_of(of_chunk(chunk).peak, top, rate);
+        return {top, block_sum(sum)};
+    }
+
+    // Calls visit(logit, token) for the thread's logits from `floor` up, in the chunks that are
+    // `wanted`. A warp's threads go through their chunks side by side.
+    template <class Wanted, class Visit>
+    DEVICE void each(uint32_t floor, Wanted wanted, Visit visit) const {
+        const int chunks = gridDim.x;
+#pragma unroll 1
+        for (int base = 0; base < chunks; base += 32) {
+            uint32_t chosen = 0;
+#pragma unroll 8
+            for (int i = 0; i < 32; i++) {
+                const int chunk = min(base + i, chunks - 1);
+                const bool high = peak(chunk) >= floor, asked = wanted(chunk);
+                if (high && asked && base + i < chunks) chosen |= 1U << i;
+            }
+#pragma unroll 1
+            while (chosen) {
+                const int i = 31 - __clz(chosen), chunk = base + i;
+                chosen ^= 1U << i;
+                Group values;
+                row.load(chunk, values);
+                if (!RAW) row.adjust(chunk, values);
+#pragma unroll
+                for (int j = 0; j < GROUP; j++)
+                    if (float_to_rank(values[j]) >= floor && token_in(chunk, j) < row.vocabulary)
+                        visit(values[j], token_in(chunk, j));
+            }
+        }
+    }
+    template <class Visit> DEVICE void each(uint32_t floor, Visit visit) const {
+        each(
+            floor, [](int) { return true; }, visit);
+    }
+
+    // At least k logits reach this, since k threads' do.
+    static DEVICE uint32_t floor_of_top(int k, uint32_t own) {
+        return k > THREADS ? LOWEST_FINITE : kth_largest(k, [&](auto visit) { visit(own); });
+    }
+};
+
+// The best score from `floor` up. Each thread tries its most promising group, and then those that
+// could beat the block's best.
+DEVICE uint64_t best_above(const Groups<false> &groups, uint32_t floor) {
+    const auto score = [&](int chunk) { return groups.notes[chunk].scores[threadIdx.x]; };
+    uint32_t least = 0;
+#pragma unroll 8
+    for (int chunk = 0; chunk < static_cast<int>(gridDim.x); chunk++)
+        least = max(least, groups.peak(chunk) >= floor ? score(chunk) : 0);
+    uint32_t most = UINT32_MAX;
+    uint64_t best = 0;
+#pragma unroll 1
+    for (int round = 0; round < 2; round++) {
+        groups.each(
+            floor, [&](int chunk) { return score(chunk) >= least && score(chunk) < most; },
+            [&](float z, int token) { best = max(best, groups.row.scored(z, token)); });
+        best = block_max(best);
+        most = least;
+        least = best >> 32;
+    }
+    return best;
+}
+
+// `best` is the best of the whole row.
+DEVICE uint64_t best_of_filtered(const Groups<false> &groups, uint64_t best) {
+    // A round halves the weight above the floor, on average, unless the logits change under it.
+    constexpr int MOST_ROUNDS = 200;
+    const Row &row = groups.row;
+    const sampling &settings = row.settings;
+    const float rate = LOG2_E / settings.temperature;
+    const uint32_t own = groups.own_peak();
+    const float top = rank_to_float(block_max(own));
+    const auto mass_above = [&](uint32_t floor) {
+        float sum = 0;
+        groups.each(floor, [&](float z, int) { sum += weight_of(z, top, rate); });
+        return block_sum(sum);
+    };
+
+    uint32_t floor = LOWEST_FINITE;
+    if (settings.top_k > 0) {
+        const uint32_t bound = groups.floor_of_top(settings.top_k, own);
+        floor = kth_largest(settings.top_k, [&](auto visit) {
+            groups.each(bound, [&](float z, int) { visit(float_to_rank(z)); });
+        });
+    }
+    float total = 0;
+    if (settings.top_p > 0) total = settings.top_k > 0 ? mass_above(floor) : groups.mass(rate).sum;
+    if (settings.min_p > 0)
+        floor = max(floor, float_to_rank(fmaf(settings.temperature, logf(settings.min_p), top)));
+
+#pragma unroll 1
+    for (int round = 0; round < MOST_ROUNDS && outcome_of(best) >= 0; round++) {
+        const int token = min(token_of(best), row.vocabulary - 1);
+        const uint32_t rank = block_max(float_to_rank(row.adjusted(row.logits[token], token)));
+        if (rank >= floor) {
+            if (settings.top_p == 0 || mass_above(rank + 1) < settings.top_p * total) return best;
+            floor = rank + 1;
+        }
+        best = best_above(groups, floor);
+    }
+    return candidate(INFINITY, 0);
+}
+
+// Thread i gets the i-th highest logit and its token, or 0.
+DEVICE uint64_t rank_top(const Groups<true> &groups) {
+    const uint32_t floor = groups.floor_of_top(SAMPLE_TOP_COUNT, groups.own_peak());
+    uint64_t last = UINT64_MAX, next = last, own = 0;
+#pragma unroll 1
+    for (int place = 0; place < SAMPLE_TOP_COUNT && last > 0; place++) {
+        if (next == last) {
+            next = 0;
+            groups.each(floor, [&](float logit, int token) {
+                if (candidate(logit, token) < last) next = max(next, candidate(logit, token));
+            });
+        }
+        last = block_max(next);
+        if (static_cast<int>(threadIdx.x) == place) own = last;
+    }
+    return own;
+}
+
+template <class T> DEVICE void put(const operand &tensor, int row, int column, T value) {
+    if (tensor.dtype) reinterpret_cast<T *>(tensor.data + row * tensor.stride[0])[column] = value;
+}
+
+DEVICE int choose(const Call &call, const Row &row, const Notes *notes) {
+    uint64_t best = 0;
+    for (unsigned chunk = threadIdx.x; chunk < gridDim.x; chunk += THREADS)
+        best = max(best, notes[chunk].summary.best);
+    best = block_max(best);
+    if (outcome_of(best) >= 0 && is_filtered(&row.settings))
+        best = best_of_filtered({row, notes}, best);
+    const int token = outcome_of(best);
+    if (token >= 0) return row.given >= 0 ? row.given : min(token, row.vocabulary - 1);
+    if (call.strict) report_bad_index(call.fault, SAMPLE_TOKENS, blockIdx.y, token);
+    return token;
+}
+
+DEVICE void finish(const Call &call, const Row &row, const Notes *notes) {
+    const int index = blockIdx.y;
+    const int token = row.failure ? row.failure : choose(call, row, notes);
+    const uint32_t flags = token >= 0 ? row.settings.flags : 0;
+    const Groups<true> raw = {row, notes};
+    const Mass mass = flags & SAMPLE_WANTS_LOGPROB ? raw.mass(LOG2_E) : Mass{0, 1};
+    const auto logprob = [&](float logit) { return logit - mass.peak - logf(mass.sum); };
+    const uint64_t top = flags & SAMPLE_WANTS_TOP ? rank_top(raw) : 0;
+    if (threadIdx.x < SAMPLE_TOP_COUNT) {
+        put(call.top_tokens, index, threadIdx.x, top ? token_of(top) : -1);
+        put(call.top_logprobs, index, threadIdx.x, top ? logprob(score_of(top)) : -INFINITY);
+    }
+    if (threadIdx.x > 0) return;
+    put(call.tokens, 0, index, token);
+    put(call.logprobs, 0, index, flags & SAMPLE_WANTS_LOGPROB ? logprob(row.logits[token]) : 0);
+    if (row.slot < 0 || row.given >= 0) return;
+    put(call.last_tokens, 0, row.slot, max(token, -1));
+    if (row.counts && token >= 0) atomicAdd(&row.counts[token], 1);
+}
+
+static __global__ void __launch_bounds__(THREADS, 2)
+    sample_rows(const __grid_constant__ Call parameters) {
+    __shared__ Row row;
+    const Call &call = hold_parameters(parameters);
+    const int index = blockIdx.y;
+    Notes *notes = call.notes + size_t{gridDim.x} * index;
+    start_next_grid();
+    wait_for_previous_grid();
+
+    // The logits are on their way while thread 0 follows the slot to its settings.
+    Row plain = {};
+    plain.logits =
+        reinterpret_cast<const float *>(call.logits.data + index * call.logits.stride[0]);
+    plain.vocabulary = load_index(call.slots, index) < 0 ? 0 : call.shape.vocabulary;
+    Group values;
+    plain.load(blockIdx.x, values);
+    if (threadIdx.x == 0) row = read_row(call, index, call.fault);
+    __syncthreads();
+    if (!row.failure) summarise(row, values, notes[blockIdx.x]);
+
+    __syncthreads();
+    bool last = false;
+    if (threadIdx.x == 0) {
+        __threadfence();
+        last = atomicInc(&call.arrivals[index], gridDim.x - 1) == gridDim.x - 1;
+        if (last) __threadfence();
+    }
+    if (__syncthreads_or(last)) finish(call, row, notes);
+}
+
+static uint64_t arrivals_bytes(const sample_shape &shape) {
+    return divide_up<uint64_t>(shape.batch * sizeof(uint32_t), 256) * 256;
+}
+
+static dcd_code plan(const device_info *device, const op_shape *all, op_plan *plan,
+                     dcd_error *error) {
+    const sample_shape &shape = all->sample;
+    plan->zeroed_bytes = arrivals_bytes(shape);
+    plan->workspace_bytes =
+        plan->zeroed_bytes + sizeof(Notes) * shape.batch * divide_up(shape.vocabulary, CHUNK);
+    return prepare_kernel(sample_rows, device, error);
+}
+
+static dcd_code launch(const op_plan *, const op_args *all, const op_context *context,
+                       dcd_error *error) {
+    const sample_args &args = all->sample;
+    char *workspace = static_cast<char *>(context->workspace);
+    const Call call = {args, reinterpret_cast<uint32_t *>(workspace),
+                       reinterpret_cast<Notes *>(workspace + arrivals_bytes(args.shape)),
+                       context->fault};
+    const dim3 grid(divide_up(args.shape.vocabulary, CHUNK), args.shape.batch);
+    return launch_kernel(sample_rows, {grid, THREADS, 0, 1, true}, context->stream, error, call);
+}
+
+} // namespace sample
+
+PORTABLE_KERNEL(sample, sample::plan, sample::launch);
