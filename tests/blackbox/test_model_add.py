@@ -116,7 +116,7 @@ def test_a_key_that_is_not_implemented_refuses_the_model_by_name(daemon, tmp_pat
 def test_a_model_that_does_not_fit_is_refused_with_what_it_needs(start_daemon, tmp_path):
     daemon = start_daemon("--max-memory", "64M")
     said = add(daemon, tmp_path, LLAMA | {"vocab_size": 1 << 20}, status=1).stderr
-    assert "needs" in said and ("513" in said or "537" in said), said
+    assert "needs 512.6 MiB for its weights" in said and "64.0 MiB" in said
 
 
 def test_the_daemon_adds_its_models_before_it_is_ready(start_daemon, tmp_path):

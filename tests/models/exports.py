@@ -1,5 +1,6 @@
 """Random models of transformers', saved as it and the quantisers save them."""
 
+import copy
 import json
 import re
 
@@ -18,7 +19,7 @@ def make(model_type, settings, dtype=torch.bfloat16):
     """In float32, with values that `dtype` holds. Norms and biases are far from neutral, so that
     one that is left out shows."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **settings)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=torch.float32, experts_implementation="eager"
     )
