@@ -109,7 +109,9 @@ static dcd_code publish(loader *load, dcd_error *error) {
         names[i] = plan->labels[i].name;
         tensors[i] = label_tensor(&plan->labels[i]);
     }
-    return dcd_publish(load->client, names, tensors, plan->label_count, load->options.flags, error);
+    return dcd_publish_with_refusals(load->client, names, tensors, plan->label_count,
+                                     plan->refusals, plan->refusal_count, load->options.flags,
+                                     error);
 }
 
 static void tell_what_is_left_out(const loader *load) {
