@@ -6,7 +6,7 @@ target_include_directories(decoded_client
          $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/proto/include>
   PRIVATE ${UTHASH_INCLUDE_DIR})
 target_link_libraries(decoded_client
-  PRIVATE wire nng::nng PkgConfig::jansson Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE wire drivers nng::nng PkgConfig::jansson Threads::Threads ${CMAKE_DL_LIBS})
 public_library(decoded_client)
 
 # Parts of decodectl that the tests also use.
@@ -20,7 +20,7 @@ file(GLOB commands CONFIGURE_DEPENDS ctl/*.c ctl/bench/*.c)
 list(FILTER commands EXCLUDE REGEX private_daemon)
 add_executable(decodectl ${commands})
 target_include_directories(decodectl PRIVATE ${UTHASH_INCLUDE_DIR})
-target_link_libraries(decodectl PRIVATE decoded_client nvidia_survey private_daemon safetensors)
+target_link_libraries(decodectl PRIVATE decoded_client drivers private_daemon safetensors)
 
 target_link_libraries(decodectl PRIVATE kernels nng::nng) # for bench's baselines
 

@@ -5,7 +5,7 @@ file(GLOB rooms CONFIGURE_DEPENDS */*.c)
 add_library(daemon STATIC config.c engine.c host.c log.c slices.c ${rooms})
 target_include_directories(daemon PUBLIC ${UTHASH_INCLUDE_DIR})
 target_link_libraries(daemon
-  PUBLIC kernels program nvidia_survey wire nng::nng PkgConfig::uv PkgConfig::systemd)
+  PUBLIC kernels program drivers wire nng::nng PkgConfig::uv PkgConfig::systemd)
 
 add_executable(decoded main.c)
 target_link_libraries(decoded PRIVATE daemon)

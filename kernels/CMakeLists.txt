@@ -30,9 +30,6 @@ target_include_directories(decoded_kernels
 target_link_libraries(decoded_kernels PRIVATE kernels program)
 public_library(decoded_kernels)
 
-add_library(nvidia_survey STATIC nvidia_survey.c)
-target_link_libraries(nvidia_survey PUBLIC proto ${CMAKE_DL_LIBS})
-
 add_subdirectory(gpu)
 if(DECODED_HAVE_CUDA)
   add_subdirectory(cuda)

@@ -9,4 +9,9 @@ file(GLOB wire CONFIGURE_DEPENDS wire/*.c)
 add_library(wire STATIC ${wire})
 target_link_libraries(wire PUBLIC proto PkgConfig::msgpack)
 
+# The GPUs' drivers, as seen without their toolkits.
+file(GLOB drivers CONFIGURE_DEPENDS drivers/*.c)
+add_library(drivers STATIC ${drivers})
+target_link_libraries(drivers PUBLIC proto Threads::Threads ${CMAKE_DL_LIBS})
+
 add_subdirectory(nng)

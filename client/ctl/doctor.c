@@ -1,7 +1,7 @@
 /* decodectl doctor: goes the way that a client goes, and says what stands in it and how to mend it.
  */
 #include "client/ctl/command.h"
-#include "kernels/nvidia_survey.h"
+#include "proto/drivers/nvidia_survey.h"
 
 #include <errno.h>
 #include <grp.h>

@@ -1,7 +1,8 @@
 /* ROCm's HIP runtime, through dlopen. The few types and constants needed are the same in ROCm 6 and
  * 7, so they are declared here and the library builds without ROCm. */
 #include "client/lib/driver.h"
-#include "client/lib/hip_library.h"
+#include "proto/drivers/hip_library.h"
+#include "proto/drivers/loading.h"
 #include "proto/wire/hip_descriptor.h"
 
 #include <stdio.h>

@@ -3,7 +3,7 @@
 #define DECODED_DAEMON_ADMIN_OVERVIEW_H
 
 #include "daemon/handlers/services.h"
-#include "kernels/nvidia_survey.h"
+#include "proto/drivers/nvidia_survey.h"
 
 typedef struct overview {
     const services *services;

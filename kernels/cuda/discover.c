@@ -2,7 +2,7 @@
  * a broken GPU is never taken for a missing one. */
 #include "kernels/cuda/discover.h"
 #include "kernels/cuda/status.h"
-#include "kernels/nvidia_uuid.h"
+#include "proto/drivers/nvidia_uuid.h"
 
 #include <stdio.h>
 

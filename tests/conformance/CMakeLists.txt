@@ -11,7 +11,7 @@ add_executable(decoded-conformance runner_direct.c)
 target_link_libraries(decoded-conformance PRIVATE conformance_cases)
 
 add_executable(decoded-conformance-daemon runner_daemon.c gpu_memory.c)
-target_link_libraries(decoded-conformance-daemon PRIVATE conformance_cases private_daemon)
+target_link_libraries(decoded-conformance-daemon PRIVATE drivers conformance_cases private_daemon)
 
 add_executable(test_harness test_harness.c runner_direct.c)
 target_link_libraries(test_harness PRIVATE harness PkgConfig::cmocka)

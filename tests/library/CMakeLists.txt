@@ -9,6 +9,6 @@ add_test(NAME library COMMAND test_library)
 set_tests_properties(library PROPERTIES LABELS threads TIMEOUT 300)
 
 add_executable(test_stream_order test_stream_order.c ../conformance/gpu_memory.c)
-target_link_libraries(test_stream_order PRIVATE library_fixture ${CMAKE_DL_LIBS})
+target_link_libraries(test_stream_order PRIVATE library_fixture drivers)
 add_test(NAME stream_order.cuda COMMAND test_stream_order)
 set_tests_properties(stream_order.cuda PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)

@@ -1,4 +1,5 @@
 /* Steps that a client's own GPU stream runs, directly and from a captured graph. Needs CUDA. */
+#include "proto/drivers/libcuda.h"
 #include "tests/conformance/gpu_memory.h"
 #include "tests/library/fixture.h"
 
@@ -9,12 +10,13 @@
 
 enum { SKIPPED = 77, NOT_READY = 600, NON_BLOCKING = 1, GLOBAL_CAPTURE = 0 };
 
+#undef CU
 /* Every driver call used here takes integers or pointers, and returns its status. */
 #define CU(name, ...) driver_call(name, (const void *[4]){__VA_ARGS__})
 
 static int driver_call(const char *name, const void *const words[4]) {
     int (*function)(const void *, const void *, const void *, const void *) = NULL;
-    *(void **)&function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
+    *(void **)&function = dlsym(libcuda.library, name);
     return function ? function(words[0], words[1], words[2], words[3]) : -1;
 }
 

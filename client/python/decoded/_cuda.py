@@ -1,73 +1,32 @@
-"""The few calls of the CUDA driver that work alike for every library's tensors."""
+"""The few calls of the CUDA driver that work alike for every library's tensors: decoded/cuda.h."""
 
-import ctypes
-import functools
 import sys
-from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import c_int, c_uint64
 
 from . import errors
-
-_BUFFER_ID, _RELAXED_CAPTURE = 7, 2
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError as cause:
-        raise errors.NoDevice(f"cannot load the CUDA driver: {cause}") from None
-    if status := driver.cuInit(0):
-        raise errors.NoDevice(f"the CUDA driver does not start: error {status}")
-    return driver
-
-
-def _call(name: str, *arguments: object) -> None:
-    if status := getattr(_driver(), name)(*arguments):
-        reason = ctypes.c_char_p(b"unknown CUDA error")
-        _driver().cuGetErrorString(status, byref(reason))
-        raise errors.DeviceError(f"{name}: {(reason.value or b'').decode()}")
-
-
-@functools.cache
-def _context(device: int) -> c_void_p:
-    context = c_void_p()
-    _call("cuDevicePrimaryCtxRetain", byref(context), device)
-    return context
-
-
-def _call_on(device: int, name: str, *arguments: object) -> None:
-    _call("cuCtxPushCurrent_v2", _context(device))
-    try:
-        _call(name, *arguments)
-    finally:
-        _driver().cuCtxPopCurrent_v2(byref(c_void_p()))
+from ._native import check, encode
+from ._native import client as lib
 
 
 def find_device(uuid: str) -> int:
-    count, found = c_int(), ctypes.create_string_buffer(16)
-    _call("cuDeviceGetCount", byref(count))
-    for device in range(count.value):
-        _call("cuDeviceGetUuid_v2", found, device)
-        if uuid.replace("-", "").endswith(found.raw.hex()):
-            return device
-    raise errors.NoDevice(f"this process cannot see the daemon's GPU, {uuid}")
+    device = c_int()
+    check(lib.dcd_cuda_find_device, encode(uuid), device)
+    return device.value
 
 
 def ignore_captures() -> None:
-    """Keeps this thread's driver calls from spoiling a graph that another thread is capturing."""
-    _call("cuThreadExchangeStreamCaptureMode", byref(c_int(_RELAXED_CAPTURE)))
+    check(lib.dcd_cuda_ignore_captures)
 
 
 def allocation_id(device: int, address: int) -> int:
-    """A number that the driver never gives to another allocation, even at the same address."""
     number = c_uint64()
-    _call_on(device, "cuPointerGetAttribute", byref(number), _BUFFER_ID, c_uint64(address))
+    check(lib.dcd_cuda_allocation_id, device, address, number)
     return number.value
 
 
 def allocation_range(device: int, address: int) -> tuple[int, int]:
-    start, size = c_uint64(), c_size_t()
-    _call_on(device, "cuMemGetAddressRange_v2", byref(start), byref(size), c_uint64(address))
+    start, size = c_uint64(), c_uint64()
+    check(lib.dcd_cuda_allocation_range, device, address, start, size)
     return start.value, size.value
 
 
@@ -96,16 +55,13 @@ def wait_for_streams(device: int) -> None:
     """For PyTorch's current stream, and the default one, on which DLPack hands tensors over."""
     if stream := current_stream(device):
         refuse_capture()
-        _call_on(device, "cuStreamSynchronize", c_void_p(stream))
-    _call_on(device, "cuStreamSynchronize", None)
+        check(lib.dcd_cuda_wait_for_stream, device, stream)
+    check(lib.dcd_cuda_wait_for_stream, device, None)
 
 
 def synchronize(device: int) -> None:
-    _call_on(device, "cuCtxSynchronize")
+    check(lib.dcd_cuda_wait_for_device, device)
 
 
 def copy(device: int, target: int, source: int, size: int) -> None:
-    """Between the host and the device, and done when it returns."""
-    if size:
-        _call_on(device, "cuMemcpy", c_uint64(target), c_uint64(source), c_size_t(size))
-        _call_on(device, "cuStreamSynchronize", None)
+    check(lib.dcd_cuda_copy, device, target, source, size)

@@ -1,5 +1,4 @@
-/* Loading a GPU's driver. */
-#include "client/lib/driver.h"
+#include "proto/drivers/loading.h"
 
 #include <dlfcn.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* Finding ROCm's runtime. */
-#ifndef DECODED_CLIENT_HIP_LIBRARY_H
-#define DECODED_CLIENT_HIP_LIBRARY_H
+#ifndef DECODED_PROTO_DRIVERS_HIP_LIBRARY_H
+#define DECODED_PROTO_DRIVERS_HIP_LIBRARY_H
 
 #include "proto/error.h"
 

@@ -1,6 +1,6 @@
 /* What the NVIDIA driver tells this process, asked through dlopen and with no context made. */
-#ifndef DECODED_KERNELS_NVIDIA_SURVEY_H
-#define DECODED_KERNELS_NVIDIA_SURVEY_H
+#ifndef DECODED_PROTO_DRIVERS_NVIDIA_SURVEY_H
+#define DECODED_PROTO_DRIVERS_NVIDIA_SURVEY_H
 
 #include "proto/error.h"
 
@@ -19,7 +19,7 @@ typedef struct nvidia_survey {
     surveyed_gpu gpus[MAX_SURVEYED_GPUS];
 } nvidia_survey;
 
-/* DCD_NO_DEVICE without the driver's library; DCD_DEVICE_ERROR if it does not start. */
+/* DCD_NO_DEVICE without the driver's library; another code if it is too old or does not start. */
 dcd_code nvidia_survey_take(nvidia_survey *survey, dcd_error *error);
 /* NULL if this process does not see that GPU. */
 const surveyed_gpu *nvidia_survey_find(const nvidia_survey *survey, const char *uuid);

@@ -1,6 +1,6 @@
 /* An NVIDIA GPU's UUID, as nvidia-smi writes it. */
-#ifndef DECODED_KERNELS_NVIDIA_UUID_H
-#define DECODED_KERNELS_NVIDIA_UUID_H
+#ifndef DECODED_PROTO_DRIVERS_NVIDIA_UUID_H
+#define DECODED_PROTO_DRIVERS_NVIDIA_UUID_H
 
 #include <stdbool.h>
 #include <stdio.h>
