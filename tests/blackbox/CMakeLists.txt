@@ -1,6 +1,8 @@
 # What the Python tests run beside the product.
 add_executable(soak_client soak_client.c)
 target_link_libraries(soak_client PRIVATE harness decoded_client)
+add_executable(soak_talker soak_talker.c)
+target_link_libraries(soak_talker PRIVATE decoded_client m)
 
 add_library(faulty_backend MODULE faulty_backend.c)
 target_link_libraries(faulty_backend PRIVATE kernels)

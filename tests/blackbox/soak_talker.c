@@ -53,9 +53,10 @@ static void start(dcd_sequence *s) {
     int32_t prompt[MOST_NEW];
     const size_t count = below(MOST_NEW - 1) + (length_of(s) == 0);
     for (size_t i = 0; i < count; i++) prompt[i] = (int32_t)below(VOCABULARY);
-    const dcd_generation generation = DCD_GENERATION(
-        .prompt = prompt, .prompt_count = count, .max_tokens = MOST_NEW, .sampling.temperature = 1,
-        .sampling.presence_penalty = (float)below(2), .stop_tokens = stops, .stop_count = 3, .logprobs = 1);
+    const dcd_generation generation =
+        DCD_GENERATION(.prompt = prompt, .prompt_count = count, .max_tokens = MOST_NEW,
+                       .sampling.temperature = 1, .sampling.presence_penalty = (float)below(2),
+                       .stop_tokens = stops, .stop_count = 3, .logprobs = 1);
     MUST(dcd_generate(s, &generation, &error));
 }
 

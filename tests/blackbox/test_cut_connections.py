@@ -4,15 +4,17 @@ import contextlib
 import random
 import select
 import socket
+import subprocess
 import threading
 from types import SimpleNamespace
 
 import numpy as np
 import pynng
 import pytest
-from harness import Client, checked, ctl, eventually, free_port, inline
+from harness import Client, checked, ctl, eventually, free_port, inline, program
 from ml_dtypes import bfloat16
 from safetensors.numpy import save_file
+from small_model import add_model
 from tensor_files import assert_rows_near, read_tensors
 
 pytestmark = pytest.mark.threads
@@ -145,3 +147,13 @@ def test_the_library_resends_by_itself(saboteur, tmp_path):
         return min(saboteur.lost_requests, saboteur.lost_replies) >= 12
 
     eventually(step)
+
+
+def test_generations_go_on_across_cuts(saboteur):
+    with Client(saboteur.url) as client:
+        add_model(client, "soak")
+    saboteur.chance = 0.03
+    words = [program("soak_talker"), saboteur.url, "1"]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as talker:
+        eventually(lambda: saboteur.lost_replies >= 10 or talker.poll() is not None)
+    assert talker.returncode == 0

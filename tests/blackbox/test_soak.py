@@ -1,7 +1,7 @@
-"""32 clients and a flood, while clients and engines are killed.
+"""32 clients, a flood and 8 clients that generate, while clients and engines are killed.
 
 DECODED_SOAK_SECONDS is its least length, and DECODED_SOAK_SEED draws other data and other victims.
-soak_client.c says what each client checks.
+soak_client.c and soak_talker.c say what each client checks.
 """
 
 import collections
@@ -15,17 +15,18 @@ import time
 from pathlib import Path
 
 from harness import BACKEND, PATIENCE_S, Client, eventually, program
+from small_model import add_model, is_empty
 from workloads import holdings
 
 SECONDS = float(os.environ.get("DECODED_SOAK_SECONDS", 0))
 SEED = int(os.environ.get("DECODED_SOAK_SEED", 1))
-CLIENTS, ENGINE_KILLS = 32, 10
+CLIENTS, TALKERS, ENGINE_KILLS = 32, 8, 10
 SHORTEST_LIFE_S = 0.6  # a shorter one counts towards a crash loop
 
 
 class Worker:
-    def __init__(self, stack, daemon, seed, *role):
-        words = [program("soak_client"), daemon.url, str(seed), *role]
+    def __init__(self, stack, daemon, seed, name, *role):
+        self.name, words = name, [program(name), daemon.url, str(seed), *role]
         self.process = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         stack.enter_context(self.process)
         stack.callback(self.process.kill)
@@ -74,14 +75,19 @@ def test_soak(start_daemon, capsys):
     daemon, draw = start_daemon(), random.Random(SEED)
     before, keeper_mib = steady(lambda: resources(daemon)), resident_mib(daemon.process.pid)
     client_kills, recoveries, began = 0, [], time.monotonic()
+    with Client(daemon.url) as client:  # the pool is too small for all of them
+        add_model(client, "soak", pool_tokens=2048, pool_sequences=12)
+        client.ask("bye")
     with contextlib.ExitStack() as stack:
 
-        def new_worker(*role):
-            return Worker(stack, daemon, draw.getrandbits(32), *role)
+        def new_worker(name="soak_client", *role):
+            return Worker(stack, daemon, draw.getrandbits(32), name, *role)
 
         # Half of them are spared, and so live through every engine.
-        spared = [new_worker() for _ in range(CLIENTS // 2)] + [new_worker("flood")]
+        spared = [new_worker() for _ in range(CLIENTS // 2)] + [new_worker("soak_client", "flood")]
         mortal = [new_worker() for _ in range(CLIENTS // 2)]
+        for workers in spared, mortal:
+            workers += [new_worker("soak_talker") for _ in range(TALKERS // 2)]
         for worker in spared + mortal:
             worker.wait_until_started()
         for engine in range(ENGINE_KILLS + 1):
@@ -91,8 +97,9 @@ def test_soak(start_daemon, capsys):
                 recoveries.append(time.monotonic() - start)
             end = time.monotonic() + max(SECONDS / (ENGINE_KILLS + 1), SHORTEST_LIFE_S)
             while time.monotonic() < end:
-                mortal.pop(draw.randrange(len(mortal))).kill()
-                mortal.append(new_worker())
+                victim = mortal.pop(draw.randrange(len(mortal)))
+                victim.kill()
+                mortal.append(new_worker(victim.name))
                 client_kills += 1
                 time.sleep(draw.uniform(0, 0.2))
             eventually(lambda: daemon.stats()["doorbell_runs"] >= CLIENTS)
@@ -100,7 +107,9 @@ def test_soak(start_daemon, capsys):
             worker.process.stdin.close()
         rounds, unknown = map(sum, zip(*(w.tally() for w in spared + mortal), strict=True))
 
+    eventually(lambda: is_empty(daemon, "soak"))
     with Client(daemon.url) as client:
+        client.ask("remove_model", name="soak")
         client.ask("remove", names=["soak:w", "soak:w_scale"])
         client.ask("bye")
     eventually(lambda: holdings(daemon) == (0, 0, 0))

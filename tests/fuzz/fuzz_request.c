@@ -144,6 +144,33 @@ static void remove_names(void) {
     say_bye(s);
 }
 
+/* So do models. */
+static void remove_models(void) {
+    session s = say_hello();
+    for (;;) {
+        wire_writer message;
+        msgpack_object_array models = {0};
+        begin_numbered(&message, &s, "models");
+        INSIST(ask_written(&message) == DCD_OK);
+        INSIST(wire_get_list(&reply.root, "models", WIRE_REQUIRED, &models, NULL) == DCD_OK);
+        if (models.size == 0) break;
+        begin_numbered(&message, &s, "remove_model");
+        wire_put_value(&message, "name", wire_find(wire_find(models.ptr, "spec"), "name"));
+        INSIST(ask_written(&message) == DCD_OK);
+    }
+    say_bye(s);
+}
+
+/* With no receipt to quote, it is answered at once. */
+static void receive(const session *s) {
+    wire_writer message;
+    wire_begin(&message);
+    wire_put_text(&message, "type", "receive");
+    wire_put_bytes(&message, "token", s->token, sizeof s->token);
+    const dcd_code code = ask_written(&message);
+    INSIST(code == DCD_OK || code == DCD_EXPIRED);
+}
+
 static void fill_in_handles(uint8_t *bytes, size_t size, uint64_t client_id) {
     const size_t length = sizeof HANDLE - 1;
     for (size_t at = 0; at + length < size; at++) {
@@ -188,9 +215,12 @@ static void send_message(session *s, const uint8_t *data, size_t size) {
     if (wire_parse(data, size, &message, NULL) != DCD_OK) return; /* as the engine would find */
     wire_get_text(&message.root, "type", WIRE_OPTIONAL, &type, NULL);
     const bool hello = wire_equals(type, "hello");
+    const bool receives = wire_equals(type, "receive");
     const bool numbered = has_key(&message.root, "token") || has_key(&message.root, "seq");
     wire_release(&message);
-    if (!hello && !numbered && data[0] + 2 <= FIXMAP + MOST_FIXMAP_ENTRIES)
+    if (receives && s->client)
+        receive(s);
+    else if (!hello && !receives && !numbered && data[0] + 2 <= FIXMAP + MOST_FIXMAP_ENTRIES)
         send_numbered(s, data, size);
     else if (ask((void *)data, size) == DCD_OK)
         say_bye(greeted());
@@ -207,5 +237,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (!s.client) return 0;
     say_bye(s);
     if (memmem(data, size, "publish", strlen("publish"))) remove_names();
+    if (memmem(data, size, "add_model", strlen("add_model"))) remove_models();
     return 0;
 }

@@ -87,10 +87,63 @@ def calls():
     ]
 
 
-def request_seeds():
-    def ask(kind, **fields):
-        return {"type": kind, **fields}
+def ask(kind, **fields):
+    return {"type": kind, **fields}
 
+
+def model_sessions():
+    def own(kind, number, dtype, *shape):
+        return {"buffer": kind << 56 | number, "dtype": dtype, "shape": shape}
+
+    def tokens(*values):
+        return indices(*values)["data"]
+
+    x, last, logits = own(1, 1, "bf16", -1, 64), own(1, 2, "bf16", -2, 64), own(1, 3, "f32", -2, 32)
+    table, q = stored(0, "bf16", 32, 64), own(1, 1, "bf16", -1, 1, 64)
+    caches = {"k_cache": own(2, 0, "bf16", 1, 4, 1, 64), "v_cache": own(2, 1, "bf16", 1, 4, 1, 64)}
+    spec = {"name": "m", "vocabulary": 32, "context": 16, "page_tokens": 4, "end_tokens": [1]}
+    spec |= {"pool_tokens": 24, "pool_sequences": 2, "sampling": {"top_p": 0.5}}
+    pools = [{"per": "page", "bytes": 512}] * 2 + [{"per": "slot", "bytes": 8}]
+    program = [
+        call("embed", table=table, ids=own(3, 0, "i32", -1), out=x),
+        call(
+            "gqa_append",
+            q=q,
+            k=q,
+            v=q,
+            slots=own(3, 2, "i32", -1),
+            q_out=own(1, 4, "bf16", -1, 1, 64),
+            **caches,
+        ),
+        call("embed", table=x, ids=own(3, 7, "i32", -2), out=last),
+        call("gemv", {"out_dtype": "f32"}, w=table, x=last, out=logits),
+    ]
+    start = [
+        ask("alloc", size=ARENA, memory="weights"),
+        ask("add_model", spec=spec, pools=pools, calls=program, logits=logits["buffer"]),
+        ask("open", sequence=1, model="m"),
+        ask("feed", sequence=1, turn=1, at=0, tokens=tokens(2, 3, 4, 5, 6), logits=2),
+        ask("fork", sequence=2, parent=1, length=4),
+    ]
+    sampling = {"temperature": 1.0, "top_k": 3, "min_p": 0.1, "repetition_penalty": 1.1}
+    turns = [
+        {"max_tokens": 9, "sampling": sampling, "seed": 1, "stop_tokens": [2], "top_logprobs": 2},
+        {
+            "tokens": tokens(1, 2),
+            "prompt_logprobs": True,
+            "bias_tokens": tokens(1),
+            "biases": bytes(4),
+        },
+        {"mask": tokens(6), "mask_each": True, "logprobs": True},
+    ]
+    ends = [ask("receive"), ask("allow", sequence=2, at=5, mask=tokens(1)), ask("receive")]
+    return [[*start, ask("generate", sequence=2, **turn), *ends] for turn in turns] + [
+        [*start, ask("close", sequence=1), ask("models", name="m"), ask("remove_model", name="m")],
+        [ask("check_model", spec={**spec, "weight_bytes": 1 << 30})],
+    ]
+
+
+def request_seeds():
     alloc, span = ask("alloc", size=ARENA), {"buffer": handle(2), "offset": 8}
     write, read = {**span, "data": b"abcd"}, {**span, "size": 4}
     layer = {"up:w": stored(0, "f16", 2, 16), "up:bias": stored(1, "f32", 2)}
@@ -117,7 +170,9 @@ def request_seeds():
         [ask("doorbell"), ask("close_doorbell", doorbell=handle(1)), ask("sync"), ask("bye")],
         [ask("import", ipc_handle=bytes(64), offset=0, size=8), ask("import", descriptor=1)],
     ]
-    return [b"\xc1\xc1".join(map(msgpack.packb, session)) for session in sessions]
+    return [
+        b"\xc1\xc1".join(map(msgpack.packb, session)) for session in sessions + model_sessions()
+    ]
 
 
 def reply_seeds():

@@ -21,9 +21,12 @@ static dcd_code add_counter(const char *name, int64_t table_rows) {
     const dcd_tensor x = dcd_select(wide, 1, 1), none = {0};
     const dcd_tensor last = dcd_model_temporary(b, DCD_LAYOUT(DCD_BF16, DCD_SEQUENCES, SIZE));
     const dcd_tensor logits = dcd_model_temporary(b, DCD_LAYOUT(DCD_F32, DCD_SEQUENCES, SIZE));
-    DCD_OP(b, "embed", DCD_T("table", table), DCD_T("ids", dcd_model_input(b, DCD_PASS_TOKEN_IDS)), DCD_T("out", x));
-    DCD_OP(b, "embed", DCD_T("table", x), DCD_T("ids", dcd_model_input(b, DCD_PASS_ROWS)), DCD_T("out", last));
-    DCD_OP(b, "gemv", DCD_T("w", head), DCD_T("x", last), DCD_T("bias", none), DCD_T("out", logits), DCD_S("out_dtype", "f32"));
+    DCD_OP(b, "embed", DCD_T("table", table), DCD_T("ids", dcd_model_input(b, DCD_PASS_TOKEN_IDS)),
+           DCD_T("out", x));
+    DCD_OP(b, "embed", DCD_T("table", x), DCD_T("ids", dcd_model_input(b, DCD_PASS_ROWS)),
+           DCD_T("out", last));
+    DCD_OP(b, "gemv", DCD_T("w", head), DCD_T("x", last), DCD_T("bias", none), DCD_T("out", logits),
+           DCD_S("out_dtype", "f32"));
     const dcd_code code = dcd_model_publish(b, logits, &error);
     dcd_model_builder_free(b);
     return code;
@@ -31,7 +34,8 @@ static dcd_code add_counter(const char *name, int64_t table_rows) {
 
 static dcd_sequence *count_from(int32_t first, int32_t tokens) {
     dcd_sequence *s = NULL;
-    const dcd_generation g = DCD_GENERATION(.prompt = &first, .prompt_count = 1, .max_tokens = tokens);
+    const dcd_generation g =
+        DCD_GENERATION(.prompt = &first, .prompt_count = 1, .max_tokens = tokens);
     if (dcd_sequence_open(client, "counter", &s, NULL) == DCD_OK) dcd_generate(s, &g, NULL);
     return s;
 }
@@ -64,12 +68,14 @@ static void views_follow_their_tensor(void **state) {
     assert_int_equal(dcd_join(dcd_split(t, 1, 6), 0).layout.shape[0], DCD_TOKENS_TIMES(6));
     const dcd_tensor refused[] = {dcd_slice(t, 0, 0, 1), dcd_slice(t, 1, 20, 5), dcd_split(t, 1, 5),
                                   dcd_join(heads, 1), dcd_select(dcd_swap(t, 0, 2), 0, 0)};
-    for (size_t i = 0; i < sizeof refused / sizeof *refused; i++) assert_int_equal(refused[i].layout.ndim, -1);
+    for (size_t i = 0; i < sizeof refused / sizeof *refused; i++)
+        assert_int_equal(refused[i].layout.ndim, -1);
 }
 
 static void a_builder_reports_its_first_mistake(void **state) {
     (void)state;
-    assert_code(add_counter("counter", INT64_C(1) << 40), DCD_OUT_OF_MEMORY, "needs 128.0 TiB for its weights");
+    assert_code(add_counter("counter", INT64_C(1) << 40), DCD_OUT_OF_MEMORY,
+                "needs 128.0 TiB for its weights");
     assert_code(add_counter("counter", -7), DCD_BAD_ARGUMENT, "a weight");
     assert_code(add_counter("", 1), DCD_BAD_ARGUMENT, "name");
     OK(add_counter("counter", 1));
@@ -89,7 +95,8 @@ static void threads_share_a_client_across_a_killed_engine(void **state) {
     pthread_t threads[THREADS];
     dcd_code outcomes[THREADS];
     OK(add_counter("counter", 1));
-    for (int i = 0; i < THREADS; i++) pthread_create(&threads[i], NULL, count_in_a_thread, &outcomes[i]);
+    for (int i = 0; i < THREADS; i++)
+        pthread_create(&threads[i], NULL, count_in_a_thread, &outcomes[i]);
     kill(engine_pid(), SIGKILL);
     for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
     for (int i = 0; i < THREADS; i++) assert_int_equal(outcomes[i], DCD_OK);
@@ -141,7 +148,8 @@ static void a_model_that_went_with_the_last_engine_is_not_waited_for(void **stat
     dcd_sequence *s;
     OK(add_counter("counter", 1));
     OK(dcd_sequence_open(client, "counter", &s, &error));
-    const dcd_generation g = DCD_GENERATION(.prompt = &(int32_t){1}, .prompt_count = 1, .mask_each = 1);
+    const dcd_generation g =
+        DCD_GENERATION(.prompt = &(int32_t){1}, .prompt_count = 1, .mask_each = 1);
     OK(dcd_generate(s, &g, &error));
     OK(dcd_model_remove(client, "counter", &error));
     kill(engine_pid(), SIGKILL);

@@ -85,7 +85,9 @@ def start_small():
     kept = []
 
     def start(*flags):
-        kept.append(decoded.Daemon("--backend", os.environ.get("DECODED_TEST_BACKEND", "auto"), *flags))
+        kept.append(
+            decoded.Daemon("--backend", os.environ.get("DECODED_TEST_BACKEND", "auto"), *flags)
+        )
         kept.append(decoded.connect(kept[0].url))
         return build(kept[1])
 

@@ -53,6 +53,12 @@ def whole(name: str, value: object, most: int = 2**31 - 1) -> int:
     return int(value)
 
 
+def seed_of(value: object) -> int:
+    if not isinstance(value, numbers.Integral):
+        raise errors.BadArgument(f"seed: got {value!r}, needs a whole number")
+    return int(value) % 2**64
+
+
 def sampling(settings: dict[str, Any]) -> Sampling:
     """None leaves a setting off. C spells that 0, which users may mean as a value."""
     made = Sampling()

@@ -198,7 +198,7 @@ class Sequence:
             max_tokens=0 if max_tokens is None else whole("max_tokens", max_tokens),
             sampling=_tokens.sampling(settings),
             seeded=seed is not None,
-            seed=0 if seed is None else whole("seed", seed % 2**64, 2**64),
+            seed=0 if seed is None else _tokens.seed_of(seed),
             mask_each=callable(mask),
             logprobs=logprobs is not False or prompt_logprobs,
             top_logprobs=whole("logprobs", top, _native_models.MAX_TOP_LOGPROBS),
