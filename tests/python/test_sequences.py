@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -199,3 +200,12 @@ def test_a_builders_mistake_names_its_call(local):
         b.call("embed", table=b.weight(np.zeros((16, 16)), "bf16"), ids=b.token_ids, out=x)
         with pytest.raises(decoded.BadArgument, match=r"call 0 \(embed\): out"):
             b.publish(b.temporary(["sequences", 16], "f32"))
+
+
+def test_the_manuals_code_runs(start_small, monkeypatch, capsys):
+    start_small()
+    monkeypatch.setenv("DECODED_URL", start_small.kept[0].url)
+    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.S))
+    exec(code.replace('"chat"', '"mine"'), names := {})
+    names["client"].close()
+    assert capsys.readouterr().out.splitlines()[-1] == "[7, 7, 7]"
