@@ -5,12 +5,12 @@
     the rest, if a plain call has little        inline, inside the request
     the rest                                    mirrored: copied to a buffer before, and back after
 
+A tensor that is mostly gaps, such as a column, is packed first, so that the gaps stay behind.
 GPU memory that cannot be imported, as with a remote daemon, passes through the host on its way.
 """
 
 import ctypes
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -21,8 +21,9 @@ from ._catalogue import OPS
 from ._imports import Loan
 from ._native import check, encode
 from ._native import client as lib
+from ._regions import Region, Use, regions
 from ._session import Link, Session
-from ._view import View
+from ._view import View, dense_strides
 
 _ALIGNMENT = 16  # that the ops ask for; a copy keeps its original's
 _INLINE_SLACK = 4096
@@ -58,44 +59,8 @@ class Call:
         free(self.handle)
 
 
-@dataclass
-class _Use:
-    call: Call
-    name: str
-    view: View
-    is_read: bool
-    is_written: bool
-
-
-@dataclass
-class _Region:
-    """Tensors that overlap travel together, so that they overlap on the other side too."""
-
-    start: int
-    end: int
-    uses: list[_Use] = field(default_factory=list)
-
-    @property
-    def size(self) -> int:
-        return self.end - self.start
-
-    @property
-    def is_read(self) -> bool:
-        return any(use.is_read for use in self.uses)
-
-
-def _regions(uses: Iterable[_Use]) -> Iterator[_Region]:
-    region = None
-    for use in sorted(uses, key=lambda use: use.view.address):
-        start, end = use.view.address, use.view.address + use.view.span
-        if region and start >= region.end:
-            yield region
-            region = None
-        region = region or _Region(start, end)
-        region.end = max(region.end, end)
-        region.uses.append(use)
-    if region:
-        yield region
+_Use = Use[Call]
+_Region = Region[Call]
 
 
 def _overlap(a: View, b: View) -> bool:
@@ -129,21 +94,25 @@ class Placement:
         self._calls = calls
         self._buffers: list[Buffer] = []
         self._downloads: list[tuple[int, int, _Region]] = []  # the GPU, the copy's address
+        self._loads: list[tuple[View, View]] = []  # targets and sources
         self._stores: list[tuple[View, View]] = []  # targets and sources, last to first
 
         rest = [use for call in calls for use in self._place_shared(call)]
-        for region in _regions(use for use in rest if use.view.device is not None):
-            self._move_to_host(region)
         self.copies = bool(rest)
         # Such a tensor is written back whole, over whatever another thread has written meanwhile.
         self.rewrites = any(u.is_written and (u.is_read or not u.view.is_dense) for u in rest)
+        for region in regions(rest):
+            for uses in region.sparse_parts():
+                self._pack(uses)
+        for region in regions(use for use in rest if use.view.device is not None):
+            self._move_to_host(region)
         size = sum(use.view.nbytes for use in rest)
         if may_inline and 2 * size + _INLINE_SLACK <= link.session.inline_bytes:
             for use in rest:
                 layout = use.view.layout
                 lib.dcd_set_inline(use.call.handle, use.name.encode(), use.view.address, layout)
         else:
-            for region in _regions(rest):
+            for region in regions(rest):
                 self._mirror(region)
 
     def _place_shared(self, call: Call) -> Iterator[_Use]:
@@ -168,6 +137,19 @@ class Placement:
                 # An open output comes back whole, so its other rows must have gone there.
                 is_read = not tensors[name].is_output or name in call.open_axes
                 yield _Use(call, name, view, is_read, call.bound.writes(name))
+
+    def _pack(self, uses: list[_Use]) -> None:
+        """Puts a dense copy on the host in the place of the tensor that these all use."""
+        original = uses[0].view
+        copy = np.empty(original.nbytes + _ALIGNMENT, np.uint8)
+        start, shape = copy.ctypes.data + -copy.ctypes.data % _ALIGNMENT, original.shape
+        packed = View(original.dtype, shape, dense_strides(shape), start, owner=copy)
+        if any(use.is_read for use in uses):
+            self._loads.append((packed, original))
+        if any(use.is_written for use in uses):
+            self._stores.append((original, packed))
+        for use in uses:
+            use.view = packed
 
     def _move_to_host(self, region: _Region) -> None:
         copy = np.empty(region.size + _ALIGNMENT, np.uint8)
@@ -213,6 +195,8 @@ class Placement:
             for call in self._calls:
                 call.bound.refresh()
         session.wait_for_streams()
+        for target, source in self._loads:
+            target.store(source.load())
         for device, start, region in self._downloads:
             _cuda.wait_for_streams(device)
             if region.is_read:

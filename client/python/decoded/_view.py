@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from . import _cuda, _dtypes, _native, errors
 
 Shape = tuple[int, ...]
+_WORTHWHILE_GAP = 1 << 14  # bytes
 
 
 class Memory(Protocol):
@@ -86,6 +88,12 @@ class View(NamedTuple):
         axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         return all(extent < 2 or stride == dense for extent, stride, dense in axes)
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether its span is mostly gaps, so that it is quicker to move the elements alone."""
+        repeats = any(n > 1 and not step for n, step in zip(self.shape, self.strides, strict=True))
+        return self.span > 2 * self.nbytes + _WORTHWHILE_GAP and not repeats
+
     def permuted(self, *axes: int) -> View:
         if sorted(axes) != list(range(len(self.shape))):
             raise errors.BadArgument(f"{axes} is no order of the axes of {list(self.shape)}")
@@ -142,10 +150,24 @@ class View(NamedTuple):
         strides = tuple(stride * self.itemsize for stride in self.strides)
         return np.ndarray(self.shape, _dtypes.TO_NUMPY[self.dtype], memory, 0, strides)
 
+    def _torch_bytes(self) -> Any:
+        """Sparse GPU memory, as PyTorch's tensor of the elements' bytes. Otherwise None."""
+        torch = sys.modules.get("torch")
+        if self.device is None or not self.is_sparse or not (torch and torch.cuda.is_initialized()):
+            return None
+        memory = Bytes("__cuda_array_interface__", self.address, self.span, self.owner)
+        strides = (stride * self.itemsize for stride in self.strides)
+        _cuda.wait_for_streams(self.device)
+        flat = torch.as_tensor(memory, device=f"cuda:{self.device}")
+        return flat.as_strided((*self.shape, self.itemsize), (*strides, 1))
+
     def load(self) -> NDArray[Any]:
         """The elements on the host: the very memory if it is there, else a copy."""
         if self.device is None:
             return self.over(host_bytes(self.address, self.span, self.owner))
+        if (elements := self._torch_bytes()) is not None:
+            packed = self._replace(strides=dense_strides(self.shape))
+            return packed.over(elements.contiguous().cpu().numpy())
         memory = np.empty(self.span, np.uint8)
         _cuda.wait_for_streams(self.device)
         _cuda.copy(self.device, memory.ctypes.data, self.address, self.span)
@@ -153,6 +175,10 @@ class View(NamedTuple):
 
     def store(self, values: NDArray[Any]) -> None:
         """Writes the elements, and leaves the bytes between them as they are."""
+        if self.device is not None and (elements := self._torch_bytes()) is not None:
+            data = np.array(values, order="C").view(np.uint8).reshape(elements.shape)
+            elements.copy_(sys.modules["torch"].from_numpy(data))
+            return _cuda.wait_for_streams(self.device)
         if self.device is not None and self.is_dense:
             whole = np.asarray(values, order="C")
         else:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _arrays, _checkpoint, _cuda, _native, errors
+from . import _arrays, _checkpoint, _cuda, _dtypes, _native, errors
 from ._buffer import Buffer, find_mapped
 from ._native import check, encode
 from ._native import client as lib
@@ -295,12 +295,20 @@ class Client(Ops):
     def _copy(self, target: View, source: View) -> None:
         """The op takes rows with a contiguous last axis, which an added axis of 1 always is."""
         if len(target.shape) < 2 or target.strides[-1] != 1 or source.strides[-1] != 1:
+            if len(target.shape) == _native.MAX_DIMS:
+                for i in range(target.shape[0]):
+                    self._copy(target.sliced(i), source.sliced(i))
+                return
             target, source = (each.reshaped(*(each.shape or (1,)), 1) for each in (target, source))
         self.copy(src=source, dst=target)
 
     def read(self, tensor: Tensor) -> NDArray[Any]:
         """A copy of the tensor on the host, over any URL."""
         session, view = self._link.session, self._own(tensor)
+        if view.is_sparse:
+            values = np.empty(view.shape, _dtypes.TO_NUMPY[view.dtype])
+            self._copy(_arrays.view_of(values)._replace(dtype=view.dtype), view)
+            return values
         memory = np.empty(view.span, np.uint8)
         session.wait_for_streams()
         session.ask(lib.dcd_read, tensor._buffer.handle, view.address, memory.ctypes, memory.size)
