@@ -192,3 +192,9 @@ def test_bench_times_a_model_beside_its_floor_and_leaves_nothing(daemon):
 def test_bench_skips_a_model_that_does_not_suit_the_back_end(daemon):
     done = ctl(daemon, "bench", "--json", "model/glm*/b1")
     assert json.loads(done.stdout) == [] and "skipped model/glm-4.7-flash" in done.stderr
+
+
+def test_bench_moves_bytes_in_bulk_and_leaves_nothing_behind(daemon):
+    rows = json.loads(ctl(daemon, "bench", "--json", "--seconds", 0.001, "bulk_[wl]*").stdout)
+    assert [row["name"] for row in rows] == ["serve/bulk_write", "serve/bulk_load"]
+    assert all(row["gb_per_s"] > 0 for row in rows) and daemon.stats()["memory"]["names"] == 0

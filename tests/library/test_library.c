@@ -128,6 +128,36 @@ static void a_transfer_larger_than_a_message_goes_in_pieces(void **state) {
     free(sent);
 }
 
+enum { FILLED_BYTES = (9 << 20) + 5 };
+
+static dcd_code fill_until(void *limit, uint64_t at, void *piece, size_t size, dcd_error *cause) {
+    *cause = (dcd_error){DCD_IO, "the file ends"};
+    if (at + size > *(uint64_t *)limit) return DCD_IO;
+    for (size_t i = 0; i < size; i++) ((uint8_t *)piece)[i] = (uint8_t)((at + i) % 251);
+    return DCD_OK;
+}
+
+static void a_filled_write_is_whole_or_gives_the_cause(void **state) {
+    (void)state;
+    uint64_t limit = FILLED_BYTES / 2;
+    dcd_buffer buffer = 0;
+    uint8_t *back = malloc(FILLED_BYTES);
+    OK(dcd_alloc(client, DCD_MEMORY_WEIGHTS, FILLED_BYTES, &buffer, &error));
+    assert_code(dcd_write_with(client, buffer, 1, FILLED_BYTES, fill_until, &limit, &error),
+                DCD_BAD_ARGUMENT, "overrun");
+    OK(dcd_read(client, buffer, 0, back, 8, &error));
+    assert_memory_equal(back, (uint8_t[8]){0}, 8);
+    assert_code(dcd_write_with(client, buffer, 0, FILLED_BYTES, fill_until, &limit, &error), DCD_IO,
+                "the file ends");
+    limit = FILLED_BYTES;
+    OK(dcd_write_with(client, buffer, 0, FILLED_BYTES, fill_until, &limit, &error));
+    OK(dcd_read(client, buffer, 0, back, FILLED_BYTES, &error));
+    size_t right = 0;
+    while (right < FILLED_BYTES && back[right] == right % 251) right++;
+    assert_int_equal(right, FILLED_BYTES);
+    free(back);
+}
+
 static void a_forked_child_gets_an_error(void **state) {
     (void)state;
     const pid_t child = fork();
@@ -231,6 +261,7 @@ int main(void) {
         DAEMON_TEST(work_that_timed_out_can_be_awaited_again),
         DAEMON_TEST(a_transfer_larger_than_a_message_goes_in_pieces),
         DAEMON_TEST(a_failure_that_nobody_collected_comes_out_of_sync_once),
+        DAEMON_TEST(a_filled_write_is_whole_or_gives_the_cause),
         DAEMON_TEST(a_forked_child_gets_an_error),
         DAEMON_TEST(handles_steps_and_doorbells_outlive_the_engine),
         DAEMON_TEST(a_publish_in_pieces_outlasts_a_restart),

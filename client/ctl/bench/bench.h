@@ -105,11 +105,21 @@ typedef struct percentiles {
 typedef struct result {
     percentiles parts[PARTS]; /* of one run */
     double calls_per_s;
+    double gb_per_s; /* of a bulk row, which has nothing else */
 } result;
 
 /* Measures `measured`, while `background` (may be NULL) runs too. */
 dcd_code measure(const target *daemon, const load *measured, const load *background, double seconds,
                  result *found, dcd_error *error);
+
+/* ---- bulk.c ---- */
+
+typedef struct bulk bulk;
+typedef dcd_code bulk_pass(bulk *b, dcd_error *error);
+bulk_pass bulk_socket, bulk_write, bulk_read, bulk_file, bulk_load;
+
+dcd_code measure_bulk(const target *daemon, bulk_pass *pass, double seconds, result *found,
+                      dcd_error *error);
 
 /* ---- report.c ---- */
 

@@ -12,6 +12,8 @@ static void put_us(json_t *row, const char *prefix, const char *name, double us)
 
 static json_t *to_json(const char *name, const result *found) {
     static const char *const prefixes[PARTS] = {"", "queue_", "gpu_", "transport_"};
+    if (found->gb_per_s > 0)
+        return json_pack("{ss sf}", "name", name, "gb_per_s", round(found->gb_per_s * 1000) / 1000);
     json_t *row = json_pack("{ss}", "name", name);
     for (int part = 0; part < PARTS; part++) {
         put_us(row, prefixes[part], "p50", found->parts[part].p50);
@@ -44,8 +46,10 @@ void report_row(report *r, const target *daemon, const char *name, const result 
         return;
     }
     if (r->rows++ == 0) print_heading(daemon);
-    printf("%-21s%10.0f", name, found->calls_per_s);
-    for (int part = 0; part < PARTS && !isnan(found->parts[part].p50); part++)
+    const bool is_bulk = found->gb_per_s > 0;
+    printf(is_bulk ? "%-21s%10.2f GB/s" : "%-21s%10.0f", name,
+           is_bulk ? found->gb_per_s : found->calls_per_s);
+    for (int part = 0; !is_bulk && part < PARTS && !isnan(found->parts[part].p50); part++)
         printf(" %8.1f %8.1f", found->parts[part].p50, found->parts[part].p99);
     putchar('\n');
     fflush(stdout);

@@ -15,6 +15,7 @@ typedef struct row {
     load load;
     mps_use mps;
     bool flooded;
+    bulk_pass *pass; /* in place of the load */
 } row;
 
 #define GDN .op = &demo_ops[DEMO_GDN], .sizes = {1}
@@ -43,6 +44,11 @@ static const row rows[] = {
      .load = {EIGHT_CLIENTS(doorbell_path), GEMV, .weights = UNMERGED_WEIGHTS}},
     {"merged8", "the same, merged",
      .load = {EIGHT_CLIENTS(doorbell_path), GEMV, .weights = SHARED_WEIGHTS}},
+    {"bulk_socket", "256 MiB through a bare unix socket", .pass = bulk_socket},
+    {"bulk_write", "the same into a device buffer", .pass = bulk_write},
+    {"bulk_read", "and out of it", .pass = bulk_read},
+    {"bulk_file", "reading a cached checkpoint of 256 MiB", .pass = bulk_file},
+    {"bulk_load", "loading and publishing it", .pass = bulk_load},
     {"contexts8", "from 8 processes with a GPU context and weights each, and no daemon",
      .load = {EIGHT_CLIENTS(direct_path), GEMV}, .mps = WITHOUT_MPS},
     {"stream_no_mps", "stream, without MPS", .load = {STREAM, GDN}, .mps = WITHOUT_MPS},
@@ -96,6 +102,7 @@ static load fitted(const target *daemon, load l) {
 
 static dcd_code run_row(const target *daemon, const row *r, process **mps, double seconds,
                         result *found, dcd_error *error) {
+    if (r->pass) return measure_bulk(daemon, r->pass, seconds, found, error);
     const load measured = fitted(daemon, r->load), background = fitted(daemon, flood);
     const bool on_cuda = strcmp(daemon->backend, "cuda") == 0;
     target used = *daemon;
