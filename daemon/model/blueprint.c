@@ -63,6 +63,11 @@ static dcd_code pin_weight(blueprint *plan, const wire_tensor *tensor, const hea
     if (!b->sealed && b->slab->pool != POOL_WEIGHTS)
         return fail(error, DCD_BAD_ARGUMENT,
                     "buffer %" PRIu64 " must be allocated as `weights`, or published", b->id);
+    if (publisher && b->owner != publisher) { /* of another's buffer, only what is published */
+        TRY(layout_check(&tensor->layout, error));
+        TRY(buffer_check_access(b, publisher, tensor->offset,
+                                (uint64_t)dcd_layout_span(&tensor->layout), error));
+    }
     return pins_add(&plan->weights, b, error);
 }
 
