@@ -24,7 +24,8 @@ find_hip_toolchain() {
     if [[ -x $hip_compiler ]]; then return; fi
     command -v apt-cache >/dev/null || skip_hip "there is no ROCm" || return
     # A fresh machine has no package lists until something is installed.
-    distribution_has "${HIP_PACKAGES[@]}" || as_root apt-get update -qq || true
+    distribution_has "${HIP_PACKAGES[@]}" || as_root apt-get update -qq --error-on=any ||
+        die "apt-get update failed, so it is unknown whether there is a HIP toolchain"
     distribution_has "${HIP_PACKAGES[@]}" ||
         skip_hip "there is no ROCm, and the distribution lacks one of: ${HIP_PACKAGES[*]}" || return
     need_packages "${HIP_PACKAGES[@]}" || die "could not install ${HIP_PACKAGES[*]}"

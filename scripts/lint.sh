@@ -15,6 +15,11 @@ matching() { grep -E "${@:2}" -- "$1" || (($? == 1)); }
 
 with_each() { xargs -r -d '\n' "$@"; }
 
+shell_scripts() {
+    # shellcheck disable=SC2016 # awk's own variable
+    with_each awk '/^#!.*[\/ ](ba)?sh$|^# shellcheck shell/ { print FILENAME } { nextfile }'
+}
+
 only_compiled() {
     local file
     while read -r file; do
@@ -40,6 +45,7 @@ tidy_cuda() {
 
 lint() {
     need_python_tools
+    need_packages shellcheck
     configure build
     run_linters "$@"
 }
@@ -54,6 +60,8 @@ run_linters() {
     matching '\.py$' <<<"$files" | with_each .venv/bin/ruff check -q || failed+=(ruff)
     matching '\.py$' <<<"$files" | matching '(^|/)tests/' -v | with_each .venv/bin/mypy ||
         failed+=(mypy)
+    shell_scripts <<<"$files" | with_each shellcheck --external-sources || failed+=(shellcheck)
+    list_files . | .venv/bin/python scripts/includes.py || failed+=(includes)
     matching '\.(c|cpp)$' <<<"$files" | only_compiled | tidy -p build || failed+=(clang-tidy)
     matching '\.cu$' <<<"$files" | only_compiled | tidy_cuda || failed+=(clang-tidy-cuda)
     ((${#failed[@]} == 0)) || die "lint failed: ${failed[*]} (./dev format mends the layout)"

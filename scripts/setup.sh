@@ -66,7 +66,7 @@ need_prometheus() {
         for package in "$folder"/*.deb; do dpkg-deb --extract "$package" "$folder"; done
         mv "$folder"/usr/bin/{prometheus,promtool} .venv/bin
     else
-        note "apt-get cannot download prometheus, so the tests that need it will be skipped"
+        note "apt-get cannot download prometheus, which the tests of the metrics need"
     fi
     rm -r "$folder"
 }

@@ -3,18 +3,27 @@
 # have a test_PART. Tests spend much of their time waiting, so the later parts are prepared behind
 # them, on whatever CPU time they leave. Two parts' tests never run at once.
 
-TEST_PARTS=(release python models packages asan tsan fuzz hip lint)
+TEST_PARTS=(lint release python models packages asan tsan fuzz hip)
+
+# check_skips FOLDER: of the last run against that build.
+check_skips() { .venv/bin/python scripts/skips.py "$1" "$1/results.xml"; }
+
+# run_pytest FOLDER ARGUMENT...
+run_pytest() {
+    DECODED_BUILD=$PWD/$1 "${launcher[@]}" .venv/bin/pytest --junitxml="$1/results.xml" "${@:2}"
+    check_skips "$1"
+}
 
 # run_tests FOLDER [LABEL]: ctest and pytest against one build.
 run_tests() {
-    local folder=$PWD/$1 label=${2:-} launcher=()
+    local label=${2:-} launcher=()
     # The sanitizers of GCC 13 and older cannot start under a recent kernel's address randomisation.
     if [[ $1 != build ]] && setarch -R true 2>/dev/null; then launcher=(setarch -R); fi
     local -x UBSAN_OPTIONS=print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1
-    "${launcher[@]}" ctest --test-dir "$folder" --parallel "$JOBS" --output-on-failure \
-        --no-tests=error ${label:+-L "$label"}
-    DECODED_BUILD=$folder "${launcher[@]}" .venv/bin/pytest -n 2 ${label:+-m "$label"} ||
-        [[ $? == 5 && -n $label ]] # 5: no Python test has that mark
+    "${launcher[@]}" ctest --test-dir "$1" --parallel "$JOBS" --output-on-failure \
+        --no-tests=error --output-junit "$PWD/$1/results.xml" ${label:+-L "$label"}
+    check_skips "$1"
+    run_pytest "$1" -n 2 ${label:+-m "$label"}
 }
 
 # build_sanitized FOLDER SANITIZERS
@@ -32,13 +41,13 @@ prepare_tsan() { build_sanitized build-tsan thread; }
 prepare_lint() { run_linters .; }
 
 test_release() { run_tests build; }
-test_packages() { DECODED_BUILD=$PWD/build .venv/bin/pytest tests/packages; }
+test_packages() { run_pytest build tests/packages; }
 test_asan() { run_tests build-asan; }
 test_tsan() { run_tests build-tsan threads; }
 
 # with_package FOLDER ARGUMENT...: pytest, with the Python package on that build.
 with_package() {
-    DECODED_BUILD=$PWD/$1 PYTHONPATH=$PWD/client/python OMP_NUM_THREADS=1 .venv/bin/pytest "${@:2}"
+    PYTHONPATH=$PWD/client/python OMP_NUM_THREADS=1 run_pytest "$@"
 }
 
 test_python() { with_package build tests/python; }
@@ -83,9 +92,13 @@ test_parts() {
     need_python_tools &
     local installer=$!
     configure build -DDECODED_WERROR=ON
+    if command -v nvcc >/dev/null && [[ -z $(cuda_compiler) && ${CMAKE_ARGS:-} != *DECODED_CUDA=* ]]; then
+        die "this machine has nvcc, and build/ has no CUDA; set DECODED_CUDA in CMAKE_ARGS"
+    fi
     for part; do
         case $part in
         packages) need_packages dpkg-dev file git groff-base ;;
+        lint) need_packages shellcheck ;;
         fuzz) need_libfuzzer ;;
         hip) find_hip_toolchain || continue ;;
         esac

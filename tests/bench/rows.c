@@ -1,8 +1,6 @@
 /* The table of rows and their targets, which hold for an H100. */
 #include "tests/bench/rows.h"
 
-#include "tests/bench/workload.h"
-
 #include <fnmatch.h>
 #include <string.h>
 

@@ -55,6 +55,8 @@ typedef struct bench_row {
     };
 } bench_row;
 
+extern const struct family mla_family, gqa_family, gemv_family, gdn_family;
+
 /* NULL past the end. */
 const bench_row *bench_row_at(int index);
 /* A pattern is a row's whole name, a shell pattern for whole names, or else any part of a name. */

@@ -47,9 +47,6 @@ typedef struct family {
     void (*set_options)(const bench_row *row, double *options); /* may be NULL */
 } family;
 
-extern const family mla_family, gqa_family, gemv_family, gdn_family;
-extern const family gdn_forms_family, sample_family;
-
 /* Describes the row and chooses the number of sets. Touches no device. */
 void workload_init(workload *work, testbed *bed, const bench_row *row);
 /* Places and fills the tensors, over those of any earlier workload. */
