@@ -56,6 +56,7 @@ typedef struct bench_row {
 } bench_row;
 
 extern const struct family mla_family, gqa_family, gemv_family, gdn_family;
+extern const struct family gdn_forms_family, sample_family;
 
 /* NULL past the end. */
 const bench_row *bench_row_at(int index);
