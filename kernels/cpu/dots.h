@@ -8,7 +8,7 @@
 
 #include <decoded/types.h>
 
-enum { DOT_ROWS = 4, DOT_CHUNK = 1024 };
+enum { DOT_ROWS = 4, DOT_CHUNK = 2048 };
 
 /* Up to DOT_CHUNK values of a row. They start at a multiple of DOT_CHUNK. */
 typedef struct packed_row {

@@ -12,8 +12,7 @@ operand entry_of(const operand *tensor, int64_t index) {
 }
 
 static row_format format_of(const matrix *m) {
-    return (row_format){m->dtype, m->blocked ? BLOCKED_TILE_BYTES : QUAD,
-                        DOT_ROWS * m->values.stride[0]};
+    return (row_format){m->dtype, m->blocked ? BLOCKED_TILE_BYTES : QUAD, m->values.stride[0]};
 }
 
 static packed_row row_of(const matrix *m, int64_t k, int64_t row, int64_t first) {
@@ -51,16 +50,20 @@ static void widen_tokens(const product *p, const tile *out, int64_t first, int c
     }
 }
 
-/* Rows past the tile's end repeat its last, into sums that nobody reads. */
+/* Rows that are multiplied together come from different quarters of the tile, so that memory is
+ * read as four long runs. Their sums lie side by side until `finish`. Rows past the tile's end
+ * repeat its last, into sums that nobody reads. */
 static void add_chunk(const product *p, const tile *out, int64_t first_row, int64_t first,
                       int count, const float *tokens, float sums[][TILE_ROWS]) {
     const dot_functions *dots = best_dots();
     const row_format format = format_of(&p->w);
-    for (int i = 0; i < out->rows; i += DOT_ROWS) {
+    const int quarter = (int)divide_up(out->rows, DOT_ROWS);
+    for (int i = 0; i < quarter; i++) {
         packed_row rows[DOT_ROWS];
         for (int r = 0; r < DOT_ROWS; r++)
-            rows[r] = row_of(&p->w, p->k, first_row + MIN(i + r, out->rows - 1), first);
-        dots->multiply(&sums[0][i], TILE_ROWS, &format, rows, tokens, out->tokens, count);
+            rows[r] = row_of(&p->w, p->k, first_row + MIN(r * quarter + i, out->rows - 1), first);
+        dots->multiply(&sums[0][(ptrdiff_t)DOT_ROWS * i], TILE_ROWS, &format, rows, tokens,
+                       out->tokens, count);
     }
 }
 
@@ -76,13 +79,16 @@ static void load_terms(float *values, const operand *terms, int64_t first_row, i
 
 static void finish(const product *p, const tile *out, int64_t first_row, const float *squares,
                    float sums[][TILE_ROWS]) {
-    float alpha[TILE_ROWS], bias[TILE_ROWS];
+    const int quarter = (int)divide_up(out->rows, DOT_ROWS);
+    float alpha[TILE_ROWS], bias[TILE_ROWS], ordered[TILE_ROWS] = {0};
     load_terms(alpha, &p->alpha, first_row, out->rows, 1);
     load_terms(bias, &p->bias, first_row, out->rows, 0);
     for (int t = 0; t < out->tokens; t++) {
         const float norm =
             present(&p->norm_weight) ? 1 / sqrtf(squares[t] / (float)p->k + p->norm_eps) : 1;
-        for (int i = 0; i < out->rows; i++) sums[t][i] = alpha[i] * (norm * sums[t][i]) + bias[i];
+        for (int r = 0; r < DOT_ROWS; r++)
+            for (int i = 0; i < quarter; i++) ordered[r * quarter + i] = sums[t][DOT_ROWS * i + r];
+        for (int i = 0; i < out->rows; i++) sums[t][i] = alpha[i] * (norm * ordered[i]) + bias[i];
     }
 }
 

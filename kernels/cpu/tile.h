@@ -8,7 +8,7 @@
 
 #include "kernels/cpu/kernel.h"
 
-enum { TILE_ROWS = 64, TILE_TOKENS = 48 };
+enum { TILE_ROWS = 64, TILE_TOKENS = 36 };
 
 /* Rows of values, with their scales if the format has any. */
 typedef struct matrix {
