@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from harness import BACKEND, Client, checked, eventually, from_inline
+from harness import BACKEND, Client, checked, eventually, from_inline, inline
 from tensor_files import assert_rows_near
 from workloads import Counter, call_lasting, gemv_call, slow_call
 
@@ -85,6 +85,36 @@ def test_merged_calls_get_the_bits_they_would_alone(start_daemon, merging):
         return daemon.stats()["merges"]["passes"]
 
     assert eventually(together) if merging else together() == 0
+    for client in clients:
+        client.socket.close()
+
+
+@pytest.mark.parametrize("form", ["norm_weight", "residual", "swiglu"])
+def test_a_fused_call_keeps_its_form_among_plain_ones(daemon, form):
+    values = np.random.default_rng(3)
+    clients = [Client(daemon.url) for _ in range(4)]
+    w = clients[0].put(values.standard_normal((1024, 1024), "f4").astype("f2") / 32, "weights")
+    clients[0].ask("publish", tensors={"w": w})
+    rows = values.standard_normal((8, 1, 1024)).astype("f2")
+    calls = [gemv_call({"name": "w"}, x) for x in rows[:4]]
+    for call, extra in zip(calls[2:], rows[4:], strict=False):
+        if form == "swiglu":
+            call["options"] = {"activation": form}
+        else:
+            call["tensors"][form] = inline(extra if form == "residual" else extra[0])
+    alone = [clients[0].ask("call", **call)["outputs"] for call in calls]
+
+    def together():
+        batches = [
+            [c.numbered("call", **x) for _ in range(4)] for c, x in zip(clients, calls, strict=True)
+        ]
+        replies = [
+            (i, clients[i].post(batches[i][turn])) for turn in [3, 2, 1, 0] for i in range(4)
+        ]
+        assert all(checked(reply())["outputs"] == alone[i] for i, reply in replies)
+        return daemon.stats()["merges"]["passes"] >= 3
+
+    assert eventually(together)
     for client in clients:
         client.socket.close()
 

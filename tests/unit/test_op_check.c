@@ -1,18 +1,8 @@
-/* Every rule of op_check. A case is a sound call with a few words added, in this notation:
- *
- *     q=bf16[4,16,576]         a dense tensor, in memory of its own
- *     q=bf16[4,16,576]/9,0,1   with these strides
- *     q@+2, out@q+32           moved by 2 bytes; at 32 bytes into q
- *     -lse                     taken out
- *     causal:false             an option
- *
- * A refusal gives the start of the message, which is the name of the tensor at fault. */
-#include "proto/ops/ops.h"
+/* The rules of op_check. call_text.h explains the notation. */
+#include "tests/unit/call_text.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include <cmocka.h>
@@ -283,85 +273,6 @@ static const char *const REFUSED[][2] = {
     {CONV "out=bf16[5,33]", "out:"},
 };
 
-/* Numbers with commas between them. Moves `text` past them. */
-static int parse_list(char **text, int64_t *values) {
-    int count = 0;
-    while (**text != ']' && **text != '\0') {
-        values[count++] = strtoll(*text, text, 10);
-        *text += **text == ',';
-    }
-    return count;
-}
-
-static dcd_layout parse_layout(char *text) {
-    int64_t shape[DCD_MAX_DIMS];
-    const dcd_dtype dtype = dcd_dtype_from_name(strsep(&text, "["));
-    assert_int_not_equal(dtype, DCD_NO_DTYPE);
-    const int ndim = parse_list(&text, shape);
-    dcd_layout layout = dcd_dense(dtype, ndim, shape);
-    if (text[1] == '/') {
-        text += 2;
-        assert_int_equal(parse_list(&text, layout.strides), ndim);
-    }
-    return layout;
-}
-
-/* Never followed, so any number will do. */
-static void *address(uintptr_t number) { return (void *)number; /* NOLINT(*-int-to-ptr) */ }
-
-static dcd_code apply(op_call *call, char *word, dcd_error *error) {
-    const bool remove = *word == '-';
-    word += remove;
-    const size_t length = strcspn(word, "=@:");
-    char *rest = word + length + 1;
-    int index;
-    if (word[length] == ':') {
-        TRY(op_find_option(call->op, word, length, &index, error));
-        return op_set_text(call, index, rest, strlen(rest), error);
-    }
-    TRY(op_find_tensor(call->op, word, length, &index, error));
-    op_tensor *tensor = &call->tensors[index];
-    if (remove) {
-        *tensor = (op_tensor){0};
-    } else if (word[length] == '=') {
-        *tensor = (op_tensor){address((uintptr_t)(index + 1) << 52), parse_layout(rest)};
-    } else {
-        const size_t base = strcspn(rest, "+");
-        if (base) assert_int_equal(op_find_tensor(call->op, rest, base, &index, NULL), DCD_OK);
-        tensor->data =
-            address((uintptr_t)call->tensors[index].data + strtoul(rest + base, NULL, 10));
-    }
-    return DCD_OK;
-}
-
-static dcd_code parse_call(const char *text, op_call *call, dcd_error *error) {
-    char words[1024];
-    char *state;
-    op_id op;
-    snprintf(words, sizeof words, "%s", text);
-    char *word = strtok_r(words, " ", &state);
-    TRY(op_find(word, strlen(word), &op, error));
-    op_call_init(call, op);
-    while ((word = strtok_r(NULL, " ", &state))) TRY(apply(call, word, error));
-    return DCD_OK;
-}
-
-static dcd_code check_text(const char *text, op_checked *checked, dcd_error *error) {
-    op_call call;
-    *error = (dcd_error){DCD_OK, ""};
-    TRY(parse_call(text, &call, error));
-    return op_check(&call, checked, error);
-}
-
-static void expect_all(const char *const *texts, size_t count, dcd_code code, bool empty) {
-    for (size_t i = 0; i < count; i++) {
-        op_checked checked = {0};
-        dcd_error error;
-        if (check_text(texts[i], &checked, &error) != code || checked.empty != empty)
-            fail_msg("%s: %s", texts[i], error.message);
-    }
-}
-
 static void sound_calls_are_accepted(void **state) {
     (void)state;
     expect_all(ACCEPTED, COUNT_OF(ACCEPTED), DCD_OK, false);
@@ -369,17 +280,7 @@ static void sound_calls_are_accepted(void **state) {
 
 static void refusals_name_their_cause(void **state) {
     (void)state;
-    int wrong = 0;
-    for (size_t i = 0; i < COUNT_OF(REFUSED); i++) {
-        op_checked checked;
-        dcd_error error;
-        if (check_text(REFUSED[i][0], &checked, &error) == DCD_BAD_ARGUMENT &&
-            error.code == DCD_BAD_ARGUMENT && strstr(error.message, REFUSED[i][1]) == error.message)
-            continue;
-        print_error("%s\n  gave '%s', wanted '%s'\n", REFUSED[i][0], error.message, REFUSED[i][1]);
-        wrong++;
-    }
-    assert_int_equal(wrong, 0);
+    expect_refusals(REFUSED, COUNT_OF(REFUSED));
 }
 
 static void expect_named(const op_call *call, const char *name) {
@@ -466,6 +367,9 @@ static void a_fault_word_names_tensor_position_and_value(void **state) {
     assert_string_equal(error.message, "block_table[2, 1] = -2147483648 is out of range");
     op_fault_error(&checked, FAULT_WORD(MLA_KV_LENS, 3, 500), &error);
     assert_string_equal(error.message, "kv_lens[3] = 500 is out of range");
+    op_fault_error(&checked, FAULT_WORD(MLA_KV_LENS, MAX_INDEX_ENTRIES - 1, 500), &error);
+    assert_string_equal(error.message,
+                        "kv_lens: 500, in entry 134217727 or a later one, is out of range");
     assert_int_equal(op_fault_error(&checked, UINT64_MAX, &error), DCD_BAD_INDEX);
 }
 
