@@ -53,6 +53,9 @@ void config_report_unknown_variables(void);
 /* From the defaults, then DECODED_* variables, then the flags. `*finished` is set when --help or
  * --version has done all there is to do. */
 dcd_code config_parse(int argc, char **argv, config *settings, bool *finished, dcd_error *error);
+/* For config_parse: adds to a url_list, and fills in the default addresses and checks them all. */
+dcd_code config_add_url(const char *text, size_t length, void *urls, dcd_error *error);
+dcd_code config_settle_urls(config *settings, dcd_error *error);
 /* Refuses TCP with neither a token nor --insecure. Only a first start does: an engine that takes
  * over such a daemon keeps its memory and clients, and lets no new client in over TCP. */
 dcd_code config_check_tokenless(const config *settings, dcd_error *error);

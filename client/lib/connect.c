@@ -1,10 +1,13 @@
 /* A client's life: hello, redialling, and bye. */
+#include "client/lib/descriptors.h"
 #include "client/lib/mapping.h"
 #include "client/lib/receiver.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #include <utlist.h>
 
 enum { BYE_MS = 5000, BYE_RECONNECT_MS = 2000, LEAVE_MS = 1000 };
@@ -98,6 +101,18 @@ static void *keep_dialing(void *argument) {
     return NULL;
 }
 
+/* Before Linux 6.5, a daemon cannot find a process outside its PID namespace. If this fails, it
+ * goes by the connection alone. */
+static void show_process(dcd_client *client) {
+    if (!json_is_false(json_object_get(client->first_hello, "watched"))) return;
+    int process = (int)syscall(SYS_pidfd_open, getpid(), 0);
+    descriptor_exchange exchange;
+    descriptors_begin(client, "watch", &exchange);
+    if (process >= 0) descriptors_ask(client, &exchange, process, 0, NULL);
+    descriptors_end(&exchange);
+    close_fd(&process);
+}
+
 static dcd_code join_daemon(dcd_client *client, const dcd_options *options, dcd_error *error) {
     if (options->tls_ca_file) {
         client->tls_ca_file = strdup(options->tls_ca_file);
@@ -106,7 +121,9 @@ static dcd_code join_daemon(dcd_client *client, const dcd_options *options, dcd_
     TRY(link_dial(client->socket, client->url.text, options, true, &client->dialer, error));
     TRY(start_thread(&client->redialer, keep_dialing, client, error));
     client->has_redialer = true;
-    return say_hello(client, options, error);
+    TRY(say_hello(client, options, error));
+    show_process(client);
+    return DCD_OK;
 }
 
 static void shut_down(dcd_client *client) {

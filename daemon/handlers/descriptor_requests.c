@@ -85,12 +85,18 @@ static dcd_code handle_open_doorbell(const services *s, client *c, passing *p, d
     return bell_hand_out(c, handle, p->sent, error);
 }
 
+static dcd_code handle_watch(const services *s, client *c, passing *p, dcd_error *error) {
+    (void)s;
+    TRY(wire_only(p->fields, "type token", error));
+    return client_adopt_process(c, &p->received[0], error);
+}
+
 dcd_code handle_descriptor_request(void *context, passing *p, dcd_error *error) {
     const services *s = context;
     client *c;
-    static const char *const types[] = {"map", "unmap", "deposit", "open_doorbell", NULL};
+    static const char *const types[] = {"map", "unmap", "deposit", "open_doorbell", "watch", NULL};
     static dcd_code (*const handlers[])(const services *, client *, passing *, dcd_error *) = {
-        handle_map, handle_unmap, handle_deposit, handle_open_doorbell};
+        handle_map, handle_unmap, handle_deposit, handle_open_doorbell, handle_watch};
     int type = 0;
     TRY(wire_get_choice(p->fields, "type", WIRE_REQUIRED, types, &type, error));
     TRY(client_identify(s->clients, p->fields, &c, error));

@@ -1,6 +1,7 @@
 #include "daemon/memory/slabs.h"
 
 #include "daemon/host.h"
+#include "daemon/workers.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -218,12 +219,14 @@ void slab_gain_readers(slab *s) { raise_flag(s, &s->has_readers); }
 
 static void unmap(uv_work_t *work) {
     slab *s = work->data;
+    worker_begin();
     if (!s->mapped)
         close_fd(&s->mapping.fd);
     else if (s->by_ipc)
         s->heap->api->ipc_close(s->mapping.device);
     else
         s->heap->api->slab_destroy(&s->mapping);
+    worker_end();
 }
 
 static void on_unmapped(uv_work_t *work, int status) {

@@ -3,6 +3,7 @@
 #include "daemon/model/models.h"
 
 #include "daemon/log.h"
+#include "daemon/workers.h"
 
 #include <stdlib.h>
 
@@ -84,7 +85,9 @@ static void model_free(model *m) {
 
 static void tear_down(uv_work_t *work) {
     model *m = model_of(work, work);
+    worker_begin();
     traffic_destroy(&m->traffic, m->table->heap->api);
+    worker_end();
 }
 
 static void on_torn_down(uv_work_t *work, int status) {
@@ -190,6 +193,7 @@ static void on_compiled(job *j) {
 
 static void make(uv_work_t *work) {
     model *m = model_of(work, work);
+    worker_begin();
     dcd_error *error = &m->outcome;
     error->code = buffer_realize(m->memory, error);
     exit_if_device_lost(error->code, error);
@@ -198,6 +202,7 @@ static void make(uv_work_t *work) {
     else
         error_prefix(error, "the device has no room for a pool of %s; lower --pool-tokens",
                      size_to_text(m->arena.bytes).text);
+    worker_end();
 }
 
 static void on_made(uv_work_t *work, int status) {

@@ -57,6 +57,14 @@ static void on_process_exit(uv_poll_t *watch, int status, int events) {
     client_close(c, "its process exited");
 }
 
+static void watch_process(client *c) {
+    if (c->process_fd >= 0 &&
+        uv_poll_init(c->table->dispatcher->loop, &c->process_watch, c->process_fd) != 0)
+        close_fd(&c->process_fd);
+    c->process_watch.data = c;
+    if (c->process_fd >= 0) uv_poll_start(&c->process_watch, UV_READABLE, on_process_exit);
+}
+
 static void free_client(uv_handle_t *watch) {
     client *c = watch->data;
     close_fd(&c->process_fd);
@@ -123,11 +131,7 @@ static dcd_code client_add(const client *identity, client **added, dcd_error *er
         return fail(error, DCD_OUT_OF_MEMORY, "no host memory for a client");
     }
     c->seen_ns = now_ns();
-    if (c->process_fd >= 0 &&
-        uv_poll_init(t->dispatcher->loop, &c->process_watch, c->process_fd) != 0)
-        close_fd(&c->process_fd);
-    c->process_watch.data = c;
-    if (c->process_fd >= 0) uv_poll_start(&c->process_watch, UV_READABLE, on_process_exit);
+    watch_process(c);
     t->slots[c->slot] = c;
     HASH_ADD(hh, t->by_id, id, sizeof c->id, c);
     *added = c;
@@ -218,6 +222,21 @@ dcd_code client_create(client_table *t, nng_pipe pipe, const wire_value *hello, 
     return DCD_OK;
 }
 
+/* In a record of its own, since the client's has its descriptors for good. */
+dcd_code client_adopt_process(client *c, int *fd, dcd_error *error) {
+    if (c->process_fd >= 0) return DCD_OK;
+    c->process_fd = *fd;
+    *fd = -1;
+    watch_process(c);
+    if (c->process_fd < 0) return fail(error, DCD_BAD_ARGUMENT, "watch needs a pidfd");
+    wire_writer record;
+    c->process_id = journal_new_id(c->table->heap->journal);
+    record_begin(&record, "process");
+    wire_put_uint(&record, "client", c->id);
+    journal_put(c->table->heap->journal, c->process_id, &record, c->process_fd, -1);
+    return DCD_OK;
+}
+
 void client_heard(client *c, const exchange *x) {
     c->seen_ns = now_ns();
     if (exchange_pipe(x).id == c->pipe.id || !pipe_is_open(exchange_pipe(x))) return;
@@ -244,6 +263,7 @@ void client_close(client *c, const char *reason) {
         log_line("closing client %" PRIu64 " '%s': %s", c->id, c->name, reason);
     c->closing = c->account.closing = true;
     journal_send(t->heap->journal, FRAME_DELETE, c->id);
+    if (c->process_id) journal_send(t->heap->journal, FRAME_DELETE, c->process_id);
     if (c->process_fd >= 0) uv_poll_stop(&c->process_watch);
     dcd_error error;
     error_format(&error, DCD_EXPIRED, "the client was closed: %s", reason ? reason : "it said bye");
@@ -306,6 +326,17 @@ dcd_code client_restore(void *context, frame *stored, const wire_value *record, 
     *process_fd = -1;
     c->unheard_since_ns = t->opened_ns;
     c->handed_over = handover_take(&c->queue.window, record, &c->unheard_since_ns);
+    return DCD_OK;
+}
+
+dcd_code client_restore_process(void *table, frame *stored, const wire_value *record,
+                                dcd_error *error) {
+    client *c;
+    TRY(client_of_record(table, record, &c, error));
+    c->process_id = stored->key;
+    c->process_fd = stored->fds[0];
+    stored->fds[0] = -1;
+    watch_process(c);
     return DCD_OK;
 }
 

@@ -40,9 +40,10 @@ struct client {
     peer who;
     int slot;
 
-    nng_pipe pipe;    /* the last that it used; none yet if it was restored */
-    uint64_t seen_ns; /* when it last had a connection */
-    int process_fd;   /* a pidfd, or -1 */
+    nng_pipe pipe;       /* the last that it used; none yet if it was restored */
+    uint64_t seen_ns;    /* when it last had a connection */
+    int process_fd;      /* a pidfd, or -1 */
+    uint64_t process_id; /* of its record, if the client itself has passed it */
     uv_poll_t process_watch;
     uint64_t unheard_since_ns; /* if it was restored: when its doorbells were last listened to */
 
@@ -67,6 +68,8 @@ void clients_destroy(client_table *t); /* once it is empty */
 /* For the peer of that connection, with the `name` and `priority` of its hello. */
 dcd_code client_create(client_table *t, nng_pipe pipe, const wire_value *hello, client **created,
                        dcd_error *error);
+/* Takes a pidfd from a client whose process the daemon could not find. */
+dcd_code client_adopt_process(client *c, int *fd, dcd_error *error);
 /* The exchange has brought the client's token, so its connection is the client's. */
 void client_heard(client *c, const exchange *x);
 /* By the message's `token`. */
@@ -89,7 +92,7 @@ void clients_hand_over(const client_table *t, uint64_t drain_began_ns);
 /* The client that a record's `client` field names; bad_handle if it is gone. */
 dcd_code client_of_record(const client_table *t, const wire_value *record, client **found,
                           dcd_error *error);
-record_reader client_restore; /* of a client_table */
+record_reader client_restore, client_restore_process; /* of a client_table */
 /* After the last record, also in a first engine. */
 dcd_code clients_end_restore(client_table *t, dcd_error *error);
 /* Once this engine has started. If it fails to, the next one needs them. */

@@ -72,6 +72,7 @@ static dcd_code hello(const gate *g, const exchange *x, const wire_value *messag
     wire_put_uint(reply, "client", c->id);
     wire_put_uint(reply, "next_seq", c->queue.window.next_seq);
     wire_put_uint(reply, "lease_ms", client_lease_ms(c));
+    if (c->who.local) wire_put_bool(reply, "watched", c->process_fd >= 0);
     put_features(g->clients->heap, who.local, reply);
     describe_daemon(g->clients->heap, reply);
     return DCD_OK;

@@ -1,5 +1,7 @@
 #include "daemon/session/requests.h"
 
+#include "daemon/workers.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -163,8 +165,10 @@ void request_submit(request *r, job_kind kind, request_handler *then) {
 
 static void on_worker(uv_work_t *work) {
     request *r = work->data;
+    worker_begin();
     r->job.error.code = r->in_background(r, &r->job.error);
     exit_if_device_lost(r->job.error.code, &r->job.error);
+    worker_end();
 }
 
 static void on_worker_done(uv_work_t *work, int status) {

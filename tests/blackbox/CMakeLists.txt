@@ -8,3 +8,5 @@ add_library(faulty_backend MODULE faulty_backend.c)
 target_link_libraries(faulty_backend PRIVATE kernels)
 
 add_library(mock_driver MODULE mock_driver.c)
+add_library(old_kernel MODULE old_kernel.c)
+set_target_properties(old_kernel PROPERTIES COMPILE_OPTIONS "" LINK_OPTIONS "") # no sanitizer

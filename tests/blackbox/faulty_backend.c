@@ -3,7 +3,8 @@
  * reports a sticky error. The file `endless` is used up by the next launch, which never ends.
  * While `absent` exists, the device cannot be opened.
  * While `compile` exists, the end of a capture blocks.
- * A blocked launch makes the file `hanging`. */
+ * A blocked launch makes the file `hanging`. `stuck` is to an allocation as `endless` to a launch.
+ */
 #include "kernels/cpu/cpu.h"
 
 #include <fcntl.h>
@@ -44,6 +45,12 @@ static dcd_code health(backend_stream *stream, dcd_error *error) {
     return cpu_backend.stream_health(stream, error);
 }
 
+static dcd_code create_slab(memory_kind kind, uint64_t size, slab_mapping *slab, dcd_error *error) {
+    if (unlink(file_of("stuck")) == 0)
+        for (;;) pause();
+    return cpu_backend.slab_create(kind, size, slab, error);
+}
+
 static dcd_code open_device(int ordinal, device_info *device, dcd_error *error) {
     if (is_set("absent")) return fail(error, DCD_DEVICE_ERROR, "the device is absent");
     return cpu_backend.open(ordinal, device, error);
@@ -61,6 +68,7 @@ const backend *decoded_backend(void) {
     table.open = open_device;
     table.capture_end = end_capture;
     table.graph_launch = launch_graph;
+    table.slab_create = create_slab;
     table.signal = signal_or_fail;
     table.stream_health = health;
     return &table;

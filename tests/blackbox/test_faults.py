@@ -133,3 +133,14 @@ def test_others_are_served_while_a_step_compiles(start_faulty, tmp_path):
         assert counter.read() == 1
         (tmp_path / "compile").unlink()
         assert prepared()["code"] == "ok" and daemon.stats()["epoch"] == 1
+
+
+def test_an_allocation_that_never_ends_is_noticed(start_faulty, tmp_path):
+    daemon = start_faulty("--stall-ms", 500)
+    with Client(daemon.url) as client:
+        kept = client.put(np.ones(1, "f4"))
+        (tmp_path / "stuck").touch()
+        client.submit("alloc", size=256 * MIB)
+        daemon.wait_for_epoch(2)
+        client.redial()
+        assert client.get(kept) == 1

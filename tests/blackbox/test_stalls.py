@@ -18,7 +18,20 @@ import numpy as np
 import pynng
 import pytest
 from checkpoints import write_zeros
-from harness import BACKEND, PATIENCE_S, Client, checked, ctl, dial, eventually, program, tool
+from harness import (
+    BACKEND,
+    BUILD,
+    PATIENCE_S,
+    Client,
+    checked,
+    ctl,
+    ctl_command,
+    dial,
+    eventually,
+    program,
+    tool,
+)
+from safetensors.numpy import save_file
 from test_connections import REQ_GREETING, ipc_frame, open_descriptors
 from workloads import MIB, holdings
 
@@ -129,17 +142,53 @@ time.sleep(600)
 """
 
 
-@pytest.mark.parametrize("mishap", ["paused", "dead"])
-def test_a_daemon_in_a_pid_namespace_watches_its_clients(start_daemon, tmp_path, mishap):
+@pytest.fixture
+def start_contained(start_daemon, tmp_path):
+    """Starts a daemon in a PID namespace of its own, with these words before its name."""
     unshare = [tool("unshare"), "--user", "--map-root-user", "--pid", "--fork", "--kill-child"]
     if subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("this user may not make a PID namespace")
+    started = []
+
+    def start(before=""):
+        path = tmp_path / "contained"
+        path.write_text(f'#!/bin/sh\nexec {" ".join(unshare)} {before} "{program("decoded")}" "$@"')
+        path.chmod(0o755)
+        started.append(start_daemon("--lease-ms", 200, executable=path))
+        return started[0]
+
+    yield start
+    for daemon in started:  # unshare passes on no other signal
+        daemon.process.kill()
+        daemon.process.wait()
+
+
+def test_on_an_old_kernel_the_library_shows_its_process(start_contained, tmp_path):
+    old = f"env LD_PRELOAD='{BUILD}/lib/libold_kernel.so' ASAN_OPTIONS=verify_asan_link_order=0"
+    daemon = start_contained(old)
+    with Client(daemon.url) as stock:
+        assert not stock.hello["watched"]
+        stock.ask("bye")
+    save_file({"w": np.ones((1, 16), "f2"), "x": np.ones((1, 16), "f2")}, tmp_path / "in")
+    os.mkfifo(tmp_path / "out")  # which holds decodectl up while it is connected
+    with subprocess.Popen(ctl_command(daemon, "call", "gemv", "in", "out"), cwd=tmp_path) as idle:
+        try:
+            eventually(lambda: daemon.stats()["ops"]["gemv"]["calls"])
+            idle.send_signal(signal.SIGSTOP)
+            daemon.admin("restart")
+            daemon.wait_for_epoch(2)
+            time.sleep(1)
+            assert len(daemon.stats()["clients"]) == 1
+        finally:
+            idle.kill()
+    eventually(lambda: holdings(daemon) == (0, 0, 0))
+
+
+@pytest.mark.parametrize("mishap", ["paused", "dead"])
+def test_a_daemon_in_a_pid_namespace_watches_its_clients(start_contained, mishap):
     if tuple(map(int, os.uname().release.split(".")[:2])) < (6, 5):
         pytest.skip("needs Linux 6.5")
-    path = tmp_path / "contained"
-    path.write_text(f'#!/bin/sh\nexec {" ".join(unshare)} "{program("decoded")}" "$@"\n')
-    path.chmod(0o755)
-    daemon = start_daemon("--lease-ms", 200, executable=path)
+    daemon = start_contained()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": Path(__file__).parent}
     with subprocess.Popen([sys.executable, "-c", HOLDER, daemon.url], **pipes) as holder:
         try:
@@ -157,5 +206,3 @@ def test_a_daemon_in_a_pid_namespace_watches_its_clients(start_daemon, tmp_path,
             eventually(lambda: holdings(daemon) == (0, 0, 0))
         finally:
             holder.kill()
-            daemon.process.kill()
-            daemon.process.wait()

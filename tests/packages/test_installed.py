@@ -142,8 +142,9 @@ def test_a_library_exports_its_header_and_no_more(unpacked, module):
     assert f"[{library.name}.0]" in run("readelf", "--dynamic", library)
     symbols = re.findall(r" [^A] (\S+)", run("nm", "--dynamic", "--defined-only", library))
     assert all("@@DECODED_" in symbol for symbol in symbols)
-    header = unpacked / "include/decoded" / LIBRARIES[module][1]
-    source = run("cc", "-E", "-P", f"-I{unpacked}/include", header)
+    every = (unpacked / "include/decoded").iterdir()
+    headers = [each for each in every if (each.name == "kernels.h") == ("kernels" in module)]
+    source = run("cc", "-E", "-P", f"-I{unpacked}/include", *headers)
     declared = set(re.findall(r"^(?!static|typedef)\w[\w *]*\b(dcd_\w+)\(", source, re.MULTILINE))
     assert {symbol.split("@")[0] for symbol in symbols} == declared
 
