@@ -242,8 +242,8 @@ dcd_code dcd_feed_logits(dcd_sequence *sequence, const int32_t *tokens, size_t c
     if (rows > count)
         return fail(error, DCD_BAD_ARGUMENT, "%zu rows of logits need as many tokens, and got %zu",
                     rows, count);
-    TRY(check_tokens(sequence, tokens, count, error));
     const size_t length = sequence->length;
+    TRY(undo_if_failed(sequence, length, check_tokens(sequence, tokens, count, error)));
     return undo_if_failed(sequence, length, feed(sequence, tokens, count, rows, logits, error));
 }
 
@@ -258,8 +258,8 @@ dcd_code dcd_generate(dcd_sequence *sequence, const dcd_generation *generation, 
         TRY(copy_sized(&g, sizeof g, SIZE_UP_TO(dcd_generation, prompt_only), generation,
                        "generation", "DCD_GENERATION()", error));
     if (g.bias_count > 0) REQUIRE(g.bias_tokens && g.biases);
-    TRY(check_tokens(sequence, g.prompt, g.prompt_count, error));
     const size_t length = sequence->length;
+    TRY(undo_if_failed(sequence, length, check_tokens(sequence, g.prompt, g.prompt_count, error)));
     const turn whole = {g.prompt, g.prompt_count, .generation = &g};
     return undo_if_failed(sequence, length, send_turn(sequence, &whole, error));
 }

@@ -56,6 +56,7 @@ typedef struct sequence {
     bool open;          /* results are to come */
     bool eager;         /* fed tokens are to be read, though no result needs them yet */
     bool admitted;      /* it has the pages for all its tokens */
+    bool suspect;       /* a pass failed with it, so it runs alone until its next result */
     dcd_error *failure; /* of the turn; NULL if there is none */
     float *logits;      /* the results of TURN_LOGITS */
     uint64_t begun_ns, progress_ns;
@@ -88,7 +89,8 @@ typedef struct pass {
     piece pieces[MAX_PASS_ROWS]; /* those `from_seat` first, by seat */
     move moves[2 * MAX_PASS_ROWS];
     int32_t piece_count, move_count, tokens, rows, logit_rows;
-    int weight; /* of its clients together */
+    bool is_trial; /* of one suspect, with no other pass in flight */
+    int weight;    /* of its clients together */
 } pass;
 
 /* By row, but for `logits`, which has only the rows of TURN_LOGITS, in order. */
@@ -123,6 +125,7 @@ typedef struct batcher {
     int32_t sequence_count;
     struct candidate *candidates; /* room for MAX_TRANSCRIPTS */
     uint64_t arrivals, planned, landed;
+    uint64_t held_until;           /* nothing is planned until so many passes have landed */
     pass passes[PASSES_IN_FLIGHT]; /* by number, modulo their count */
     batcher_counts counts;
 } batcher;

@@ -188,13 +188,22 @@ static int by_seat(const void *left, const void *right) {
 }
 
 const pass *batcher_plan(batcher *b, uint64_t now) {
-    if (!b->active || b->planned - b->landed == PASSES_IN_FLIGHT) return NULL;
+    if (!b->active || b->planned - b->landed == PASSES_IN_FLIGHT || b->landed < b->held_until)
+        return NULL;
     pass *p = &b->passes[b->planned % PASSES_IN_FLIGHT];
     p->piece_count = p->move_count = p->tokens = p->rows = p->logit_rows = p->weight = 0;
     const size_t count = gather_candidates(b);
     budget left = budget_for(b, count);
     const uint64_t set_aside = b->counts.set_aside;
-    for (size_t i = 0; i < count; i++) consider(b, p, &b->candidates[i], &left, now);
+    for (size_t i = 0; i < count && p->piece_count == 0; i++) {
+        if (!b->candidates[i].sequence->suspect) continue;
+        if (b->landed < b->planned) return NULL;
+        consider(b, p, &b->candidates[i], &left, now);
+    }
+    p->is_trial = p->piece_count > 0;
+    if (p->is_trial) b->held_until = b->planned + 1;
+    for (size_t i = 0; i < count && !p->is_trial; i++)
+        if (!b->candidates[i].sequence->suspect) consider(b, p, &b->candidates[i], &left, now);
     if (p->piece_count == 0) return b->counts.set_aside == set_aside ? NULL : batcher_plan(b, now);
     level_tenants(b, left.pool_is_full);
     qsort(p->pieces, (size_t)p->piece_count, sizeof *p->pieces, by_seat);

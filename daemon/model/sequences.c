@@ -6,8 +6,9 @@
 #include <string.h>
 #include <utlist.h>
 
-/* A sequence that stops the engine whenever it runs must not do so for ever. */
-enum { MAX_CRASHES = 16 };
+/* A sequence that stops the engine whenever it runs must not do so for ever, or take others along.
+ */
+enum { CRASHES_BEFORE_TRIAL = 4, MAX_CRASHES = 16 };
 
 #define fail_no_memory(error) fail(error, DCD_OUT_OF_MEMORY, "no host memory for a sequence")
 
@@ -82,16 +83,20 @@ dcd_code sequence_open(batcher *b, uint64_t owner, int weight, uint64_t id, sequ
 }
 
 /* Results of passes in flight are dropped, and so is the cache of tokens that they were to draw. */
-static void end_turn(batcher *b, sequence *s) {
+static void drop_pieces(batcher *b, sequence *s) {
     for (uint64_t n = b->landed; n < b->planned && s->planned_in > b->landed; n++) {
         pass *p = &b->passes[n % PASSES_IN_FLIGHT];
         for (int32_t i = 0; i < p->piece_count; i++)
             if (p->pieces[i].sequence == s) p->pieces[i].wanted = false;
     }
-    s->open = s->eager = false;
-    s->t.head->running = 0;
     seat_release(b, s);
     cache_rewind(b, s, s->t.head->length);
+}
+
+static void end_turn(batcher *b, sequence *s) {
+    drop_pieces(b, s);
+    s->open = s->eager = s->suspect = false;
+    s->t.head->running = 0;
 }
 
 static void fail_turn(batcher *b, sequence *s, const dcd_error *error) {
@@ -127,6 +132,7 @@ dcd_code sequence_restore(batcher *b, const transcript *t, int weight, uint64_t 
     if (!s) return fail_no_memory(error);
     s->t = *t;
     open_turn(b, s, now);
+    s->suspect = s->open && h->crashes >= CRASHES_BEFORE_TRIAL;
     dcd_error failure = {DCD_OK, ""};
     if (s->open && h->crashes >= MAX_CRASHES)
         error_format(&failure, DCD_DEVICE_ERROR,
@@ -216,6 +222,7 @@ static void land_piece(batcher *b, const piece *p, const pass_results *results, 
         return;
     }
     s->progress_ns = now;
+    s->suspect = false;
     if (transcript_end(&s->t) != DCD_END_NONE) {
         end_turn(b, s);
         sequence_file(b, s);
@@ -236,18 +243,29 @@ void batcher_land(batcher *b, const pass_results *results, uint64_t now) {
     b->landed++;
 }
 
+/* The fault may be another sequence's, so it counts against this one only if that was alone. */
+static void suspect(batcher *b, sequence *s, bool alone, const dcd_error *error) {
+    s->eager = false;
+    followers_part(b, s, 0);
+    if (!s->open) return;
+    if (alone) {
+        fail_turn(b, s, error);
+        return;
+    }
+    drop_pieces(b, s);
+    s->asked = s->t.head->ready;
+    s->suspect = true;
+}
+
 /* What the pass wrote cannot be trusted, and forks may share it, so every cache goes. */
 void batcher_fail(batcher *b, const dcd_error *error) {
     for (uint64_t n = b->landed; n < b->planned; n++) {
         const pass *failed = &b->passes[n % PASSES_IN_FLIGHT];
-        for (int32_t i = 0; i < failed->piece_count; i++) {
-            sequence *s = failed->pieces[i].sequence;
-            if (!failed->pieces[i].wanted) continue;
-            s->eager = false;
-            followers_part(b, s, 0);
-            if (s->open) fail_turn(b, s, error);
-        }
+        for (int32_t i = 0; i < failed->piece_count; i++)
+            if (failed->pieces[i].wanted)
+                suspect(b, failed->pieces[i].sequence, failed->is_trial, error);
     }
+    b->held_until = b->planned;
     b->landed++;
     sequence *s, *next;
     DL_FOREACH_SAFE (b->active, s, next) {

@@ -7,6 +7,7 @@ log-probabilities. `check` compares those of a generation with the logits of a f
 import itertools
 
 import numpy as np
+import pynng
 from harness import checked
 
 VOCABULARY, WIDTH, PAGE = 100, 128, 16
@@ -157,7 +158,10 @@ class Talker:
         return {"type": "receive", "token": self.client.token, "after": self.receipt}
 
     def receive(self):
-        reply = checked(self.client.exchange(self.poll()))
+        try:
+            reply = checked(self.client.exchange(self.poll()))
+        except pynng.ConnectionReset:
+            return
         self.receipt = reply.get("receipt", self.receipt)
         for news in reply.get("news", []):
             self.sequences[news["sequence"]].take(news)

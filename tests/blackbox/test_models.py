@@ -120,14 +120,15 @@ def test_a_description_that_could_leak_or_overrun_is_refused(daemon, client):
     client.ask("add_model", **fields)
 
 
-def test_a_fault_in_a_pass_is_an_error_and_never_a_token(client):
+def test_a_fault_in_a_pass_fails_the_sequence_that_causes_it_alone(client):
     b, fields = describe(client)
     b.calls[0]["tensors"]["table"]["shape"] = (VOCABULARY // 2, WIDTH)
     client.ask("add_model", **fields)
-    talker = Talker(client)
+    talker, low_tokens = Talker(client), b"\xff" * 6 + bytes(10)
+    beside = talker.open().start([1], 600, sampling=WARM, mask=low_tokens)
     with pytest.raises(Refused, match=r"bad_index: a pass of model 'm' failed: call 0 \(embed\)"):
         talker.open().generate([VOCABULARY - 1])
-    talker.open().start([1, 2], 1).check()
+    assert len(beside.check().results) == 600
 
 
 def test_the_stats_the_metrics_and_top_show_a_model(start_daemon):

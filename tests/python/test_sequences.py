@@ -1,6 +1,7 @@
 """The binding of models and sequences, on the model of examples/own_model.py."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import re
@@ -32,6 +33,11 @@ def model(client):
 
 def figures(client):
     return client.stats()["models"]["mine"]
+
+
+def epoch_of(client):
+    with contextlib.suppress(decoded.Disconnected):
+        return client.stats()["epoch"]
 
 
 def wait_until(condition):
@@ -172,12 +178,14 @@ def test_an_event_loop_runs_many_generations_with_one_thread(model):
     wait_until(lambda: threading.active_count() <= before)
 
 
-def test_a_generation_outlives_the_engine(start_small):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGHUP])
+def test_a_generation_outlives_the_engine(start_small, number):
     model = start_small()
     client, whole = start_small.kept[1], list(model.sequence().generate([1], max_tokens=40, **FLAT))
     generation = model.sequence().generate([1], max_tokens=40, mask=lambda _: [True] * 1000, **FLAT)
     tokens = [next(generation) for _ in range(20)]
-    os.kill(client.stats()["engine_pid"], signal.SIGKILL)
+    os.kill(client.stats()["engine_pid"], number)
+    wait_until(lambda: epoch_of(client) == 2)
     assert tokens + list(generation) == whole
 
 

@@ -339,6 +339,28 @@ static void a_failed_row_fails_its_sequence_alone(void **state) {
     check_results(first);
 }
 
+static void a_failed_pass_fails_only_a_sequence_that_fails_alone(void **state) {
+    (void)state;
+    start(64, 4);
+    sequence *innocent = ask(open_for(1, 1, NULL, 0), TURN_GENERATE, 5, 20);
+    advance();
+    sequence *guilty = ask(open_for(2, 1, NULL, 0), TURN_GENERATE, 3, 20);
+    while (world.b.active) {
+        while (plan()) {
+        }
+        const pass *oldest = &world.b.passes[world.b.landed % PASSES_IN_FLIGHT];
+        bool fails = false;
+        for (int i = 0; i < oldest->piece_count; i++) fails |= oldest->pieces[i].sequence == guilty;
+        if (fails)
+            batcher_fail(&world.b, &(dcd_error){DCD_BAD_INDEX, "a fault"});
+        else
+            land();
+    }
+    assert_non_null(guilty->failure);
+    assert_int_equal(innocent->t.head->length, 25);
+    check_results(innocent);
+}
+
 static void transcripts_take_memory_only_while_they_are_used(void **state) {
     (void)state;
     start(64, 4);
@@ -484,6 +506,7 @@ int main(void) {
         TEST(a_long_prompt_is_not_starved_by_short_ones),
         TEST(a_sequence_that_waits_for_its_mask_gives_way),
         TEST(a_failed_row_fails_its_sequence_alone),
+        TEST(a_failed_pass_fails_only_a_sequence_that_fails_alone),
         TEST(transcripts_take_memory_only_while_they_are_used),
         cmocka_unit_test(random_use_keeps_every_result_right),
     };

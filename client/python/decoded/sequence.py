@@ -39,6 +39,7 @@ class _Handle:
         self.turn = 0  # rises whenever a generation is ended
 
     def use(self, function: Callable[..., int], *arguments: object) -> None:
+        _ = self.link.session  # stays open meanwhile
         with self.lock:
             check(function, self.open_pointer(), *arguments)
 
@@ -130,11 +131,12 @@ class Sequence:
         arguments = (lib.dcd_feed_logits, given.ctypes, given.size, rows, out.ctypes)
         self._end_generation()
         if logits is None:
-            return self._handle.ask(*arguments)
+            self._handle.ask(*arguments)
+            return None
         session, worker = self._handle.link.session, Worker()  # others' work need not wait
         try:
             session.worker.call(lambda: None)
-            worker.call(lambda: (self._handle.use(*arguments), session))
+            worker.call(functools.partial(self._handle.use, *arguments))
         finally:
             worker.stop()
         return out[0] if logits == "last" else out
