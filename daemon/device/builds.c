@@ -135,7 +135,7 @@ static dcd_code add_graph(scheduler *s, job *j, dcd_sizes sizes, bool spare) {
     step *st = j->step;
     if (find_graph(st, sizes)) return DCD_OK;
     while (spare && l->spare_graphs && l->spare_calls + graph_calls(st) > MAX_SPARE_CALLS)
-        drop_graph(s, l, l->spare_graphs);
+        drop_graph(s, l, l->spare_graphs); /* NOLINT(clang-analyzer-unix.Malloc): it is unlisted */
     sized_graph *g = calloc(1, sizeof *g);
     if (!g) return fail(&j->error, DCD_OUT_OF_MEMORY, "no host memory for a step");
     const launch_site site = build_site(s, st, l);

@@ -119,6 +119,21 @@ def test_a_fault_names_its_call_only_at_sizes_that_reach_it(client):
     assert (reply["call"], reply["message"]) == (1, "call 1: dst_rows[3] = 99 is out of range")
 
 
+def test_sizes_past_those_that_are_kept_are_compiled_again(daemon, client):
+    src, dst = (client.put(np.full((80, 1), value, "f4")) for value in (1, 0))
+    call = {"op": "copy", "tensors": {"src": rows(src, TOKENS), "dst": rows(dst, TOKENS)}}
+    step = client.ask("prepare", calls=[call] * 2048, tokens=80)["step"]
+
+    def compiles(n):
+        before = daemon.stats()["plans"]["hits"]
+        client.ask("run", step=step, tokens=n)
+        return daemon.stats()["plans"]["hits"] > before
+
+    assert all(compiles(n) for n in range(1, 66))
+    assert [compiles(n) for n in (2, 65, 1)] == [False, False, True]
+    assert client.get(dst).sum() == 65 and not compiles(80)
+
+
 def attention(client, batch, most=256):
     """mla_decode, whose workspace grows with the batch on every back end."""
     tensors = {

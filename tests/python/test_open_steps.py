@@ -47,8 +47,8 @@ def test_several_entries_for_each_token_and_a_second_count(local):
         step.copy(src=picks.view(-1, 16), dst=flat)
         step.copy(src=flat, src_rows=chosen, dst=last)
     step.run(tokens=2, sequences=2)
-    assert flat.numpy()[:, 0].tolist() == [1] * 4 + [0] * 6
-    assert last.numpy()[:, 0].tolist() == [1, 1, 0]
+    assert local.read(flat)[:, 0].tolist() == [1] * 4 + [0] * 6
+    assert local.read(last)[:, 0].tolist() == [1, 1, 0]
 
 
 def test_mistakes_are_named(local):

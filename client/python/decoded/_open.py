@@ -24,7 +24,7 @@ class _Rows(NamedTuple):
 
     view: View
     axis: int
-    count: str
+    follows: str
 
     @property
     def reach(self) -> int:
@@ -74,13 +74,13 @@ class OpenAxes:
         for found in (rows for rows in reversed(self._known) if rows.holds(view)):
             axes = list(enumerate(zip(view.shape, view.strides, strict=True)))
             for axis, (largest, stride) in reversed(axes):
-                extent = self._extent(found.count, largest)
+                extent = self._extent(found.follows, largest)
                 if extent and largest * stride * view.itemsize == found.reach:
                     return {axis: extent}
-        if found and self._most[found.count] > 1:
+        if found and self._most[found.follows] > 1:
             raise errors.BadArgument(
                 f"{name}: got {list(view.shape)}, a part of an open tensor, and needs all of its "
-                f"open axis, since a run may have fewer {found.count}"
+                f"open axis, since a run may have fewer {found.follows}"
             )
         return {}
 
