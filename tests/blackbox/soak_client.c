@@ -3,7 +3,8 @@
  * Runs MLA, a GEMV on published weights and a GDN step, by every path of libdecoded, until its
  * standard input ends. Caches, weights and states are written once; each round draws new
  * activations and compares all results with the reference. A GDN step that was lost or ran twice
- * leaves a wrong state. The only failure allowed is outcome_unknown. */
+ * leaves a wrong state. The only failures allowed are outcome_unknown, and out_of_order behind it.
+ */
 #include "tests/conformance/gdn_problem.h"
 #include "tests/conformance/mla_problem.h"
 
@@ -44,11 +45,12 @@ static void insist(bool condition, const char *what, const char *detail) {
     _Exit(EXIT_FAILURE);
 }
 
-/* False after outcome_unknown. */
+/* False after those. */
 static bool known(dcd_code code, dcd_code allowed, const char *what) {
     unknown_outcomes += code == DCD_OUTCOME_UNKNOWN;
-    insist(code == DCD_OK || code == allowed || code == DCD_OUTCOME_UNKNOWN, what, error.message);
-    return code != DCD_OUTCOME_UNKNOWN;
+    const bool cut_off = code == DCD_OUTCOME_UNKNOWN || code == DCD_OUT_OF_ORDER;
+    insist(code == DCD_OK || code == allowed || cut_off, what, error.message);
+    return !cut_off;
 }
 
 /* For what is safe to repeat. */

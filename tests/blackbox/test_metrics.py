@@ -141,6 +141,7 @@ SERIES = {
     "DecodedStalled": {'decoded_state{state="stalled"}': ("0x30", "0x15 1 0x15")},
     "DecodedEngineCrashed": {"decoded_engine_crashes_total": ("2x30", "0x15 1x15")},
     "DecodedEngineKeepsCrashing": {"decoded_engine_crashes_total": ("0x15 1x15", "0+1x30")},
+    "DecodedOnSpare": {"decoded_spare": ("0x30", "1x30")},
     "DecodedOnCpu": {'decoded_build_info{backend="cpu"}': ("_", "1x30")},
     "DecodedMemoryNearlyFull": {
         "decoded_memory_bytes": ("90x30", "99x30"),
