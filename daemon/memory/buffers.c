@@ -23,7 +23,7 @@ static void release_if_unused(buffer *b, account *releaser) {
     if (b->owner || b->published || b->pins) return;
     slab *s = b->slab;
     heap *h = s->heap;
-    if (b->recorded) journal_send(h->journal, FRAME_DELETE, b->id);
+    if (b->recorded) journal_delete_later(h->journal, b->id); /* it names no living owner */
     if (b->sealed) h->published_bytes -= b->size;
     if (!b->sealed && s->buffers > 1) slab_soil(s);
     if (s->pool != POOL_IMPORT && !s->has_readers) extents_give_back(&s->space, b->offset, b->size);
@@ -187,7 +187,12 @@ void buffer_disown(buffer *b, account *releaser) {
     b->owner->buffer_count -= is_counted(b);
     const bool closing = b->owner->closing; /* then its record is gone, which says as much */
     b->owner = NULL;
-    if ((b->published || b->pins) && !closing) record_buffer(b);
+    if (!closing && (b->published || b->pins)) {
+        record_buffer(b);
+    } else if (!closing) {
+        journal_send(b->slab->heap->journal, FRAME_DELETE, b->id);
+        b->recorded = false;
+    }
     release_if_unused(b, releaser);
 }
 

@@ -243,11 +243,11 @@ void name_record(const name_table *t, const name *n) {
         wire_put_tensor(&record, "tensor", &n->tensor);
     if (n->state != NAME_SETTLED)
         wire_put_uint(&record, n->state == NAME_COMING ? "comes_with" : "goes_with", n->change);
-    journal_put(t->heap->journal, n->id, &record, -1, -1);
+    journal_put_later(t->heap->journal, n->id, &record);
 }
 
 void name_remove(name_table *t, name *n, account *releaser) {
-    journal_send(t->heap->journal, FRAME_DELETE, n->id);
+    journal_delete_later(t->heap->journal, n->id);
     tree_remove(&t->in_order, &n->in_order);
     LL_DELETE(n->family->names, n);
     if (n->buffer) buffer_unname(n->buffer, &n->in_buffer, releaser);

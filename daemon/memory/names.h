@@ -79,8 +79,8 @@ family *family_of(name_table *t, const name *n);
 /* Ends a change's hold, and frees it if it is empty. */
 void family_let_go(name_table *t, family *f);
 void name_add(name_table *t, family *f, name *n);
+/* These two reach the keeper with the next ordinary change. */
 void name_record(const name_table *t, const name *n);
-/* Leaves its family, even if that is then empty. */
 void name_remove(name_table *t, name *n, account *releaser);
 
 /* ---- For the engine ---- */

@@ -8,15 +8,22 @@
 #include <time.h>
 #include <unistd.h>
 
-static void send_or_exit(const journal *j, const frame *message) {
-    if (j->closed || frame_send(j->link, message)) return;
+static void send_or_exit(journal *j, const frame *message, bool at_once) {
+    j->later.socket = j->link;
+    if (j->closed || (batch_add(&j->later, message) && (!at_once || batch_flush(&j->later))))
+        return;
     log_line("the keeper is gone");
     _exit(EXIT_FAILURE);
 }
 
 void journal_send(journal *j, frame_kind kind, uint64_t key) {
     const frame message = bare_frame(kind, key);
-    send_or_exit(j, &message);
+    send_or_exit(j, &message, true);
+}
+
+void journal_delete_later(journal *j, uint64_t key) {
+    const frame message = bare_frame(FRAME_DELETE, key);
+    send_or_exit(j, &message, false);
 }
 
 void record_begin(wire_writer *record, const char *kind) {
@@ -24,15 +31,24 @@ void record_begin(wire_writer *record, const char *kind) {
     wire_put_text(record, "kind", kind);
 }
 
-void journal_put(journal *j, uint64_t key, wire_writer *record, int fd, int second_fd) {
+static void put(journal *j, uint64_t key, wire_writer *record, int fd, int second_fd,
+                bool at_once) {
     if (wire_finish(record, NULL) != DCD_OK) {
         log_line("no host memory for a record");
         _exit(EXIT_FAILURE);
     }
     const frame message = {
         FRAME_PUT, key, record->buffer.data, (uint32_t)record->buffer.size, {fd, second_fd}};
-    send_or_exit(j, &message);
+    send_or_exit(j, &message, at_once);
     wire_discard(record);
+}
+
+void journal_put(journal *j, uint64_t key, wire_writer *record, int fd, int second_fd) {
+    put(j, key, record, fd, second_fd, true);
+}
+
+void journal_put_later(journal *j, uint64_t key, wire_writer *record) {
+    put(j, key, record, -1, -1, false);
 }
 
 static dcd_code map_ledger(journal *j, int fd, dcd_error *error) {

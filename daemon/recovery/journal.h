@@ -29,6 +29,7 @@ typedef struct journal {
     ledger *ledger;
     uint64_t created_s; /* the Unix time of the first engine's start */
     bool closed;        /* the daemon is stopping, and no later engine will read it */
+    frame_batch later;
 } journal;
 
 static inline uint64_t journal_new_id(journal *j) { return j->ledger->next_id++; }
@@ -39,6 +40,11 @@ void journal_send(journal *j, frame_kind kind, uint64_t key);
 void record_begin(wire_writer *record, const char *kind);
 /* Discards `record`. A descriptor is -1 if unused; the keeper gets a copy. */
 void journal_put(journal *j, uint64_t key, wire_writer *record, int fd, int second_fd);
+
+/* The same for changes that no reply tells of, and that a crash may lose. They keep their place in
+ * the order, and go many at a time, at the latest with the next change of the ordinary kind. */
+void journal_put_later(journal *j, uint64_t key, wire_writer *record);
+void journal_delete_later(journal *j, uint64_t key);
 
 /* Restores one record, whose id is `stored->key`. It takes the descriptors that it keeps, and
  * leaves -1 there. DCD_BAD_HANDLE means that what the record depends on is gone, so the record goes
