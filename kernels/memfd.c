@@ -68,13 +68,17 @@ static int64_t available_memory(void) {
     }
 }
 
-static dcd_code reserve(int fd, uint64_t size, dcd_error *error) {
+dcd_code check_host_room(uint64_t size, dcd_error *error) {
     const int64_t available = available_memory();
     const uint64_t spare = available > HEADROOM ? (uint64_t)available - HEADROOM : 0;
     if (size > spare)
         return fail(error, DCD_OUT_OF_MEMORY,
                     "%" PRIu64 " bytes of host memory were asked for and %" PRIu64 " are free",
                     size, spare);
+    return DCD_OK;
+}
+
+dcd_code memfd_reserve(int fd, uint64_t size, dcd_error *error) {
     while (fallocate(fd, 0, 0, (off_t)size) != 0) {
         if (errno == EOPNOTSUPP) break;
         if (errno == ENOSPC) errno = ENOMEM;
@@ -84,7 +88,8 @@ static dcd_code reserve(int fd, uint64_t size, dcd_error *error) {
 }
 
 static dcd_code size_and_seal(int fd, uint64_t size, bool reserved, dcd_error *error) {
-    if (reserved) TRY(reserve(fd, size, error));
+    if (reserved) TRY(check_host_room(size, error));
+    if (reserved) TRY(memfd_reserve(fd, size, error));
     if (ftruncate(fd, (off_t)size) != 0) return fail_errno(error, "sizing a memfd");
     if (fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)
         return fail_errno(error, "sealing a memfd");

@@ -17,6 +17,9 @@ extern "C" {
 dcd_code sealed_memfd_create(const char *name, uint64_t size, int *fd, dcd_error *error);
 /* The same with no page reserved, for a file of which little is ever touched. */
 dcd_code sparse_memfd_create(const char *name, uint64_t size, int *fd, dcd_error *error);
+/* The two halves of reserving, for a sparse one. */
+dcd_code check_host_room(uint64_t size, dcd_error *error);
+dcd_code memfd_reserve(int fd, uint64_t size, dcd_error *error);
 
 /* Maps the first `size` bytes, shared and writable; munmap undoes it. `fd` may come from anyone:
  * bad_argument unless it is a writable memfd of that size or more, sealed against shrinking. It

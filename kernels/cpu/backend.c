@@ -2,6 +2,7 @@
  * stream, so the daemon meets the same lifetimes and the same asynchrony as on a GPU. */
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/kernel.h"
+#include "kernels/cpu/pages.h"
 #include "kernels/cpu/stream.h"
 #include "kernels/memfd.h"
 
@@ -42,21 +43,25 @@ static dcd_code cpu_slab_adopt(memory_kind kind, int fd, uint64_t size, slab_map
     return DCD_OK;
 }
 
-static dcd_code cpu_slab_create(memory_kind kind, uint64_t size, slab_mapping *slab,
-                                dcd_error *error) {
-    int fd;
-    TRY(sealed_memfd_create("decoded-slab", size, &fd, error));
-    const dcd_code code = cpu_slab_adopt(kind, fd, size, slab, error);
-    if (code != DCD_OK) close(fd);
-    /* In one go the pages cost half as much as by a fault each. An older kernel ignores this. */
-    if (code == DCD_OK) madvise(slab->host, size, MADV_POPULATE_WRITE);
-    return code;
-}
-
 static void cpu_slab_destroy(slab_mapping *slab) {
     munmap(slab->host, slab->size);
     close(slab->fd);
     *slab = (slab_mapping){.fd = -1};
+}
+
+static dcd_code cpu_slab_create(memory_kind kind, uint64_t size, slab_mapping *slab,
+                                dcd_error *error) {
+    int fd;
+    TRY(check_host_room(size, error));
+    TRY(sparse_memfd_create("decoded-slab", size, &fd, error));
+    dcd_code code = cpu_slab_adopt(kind, fd, size, slab, error);
+    if (code != DCD_OK) {
+        close(fd);
+        return code;
+    }
+    if (!populate_pages(slab->host, size)) code = memfd_reserve(fd, size, error);
+    if (code != DCD_OK) cpu_slab_destroy(slab);
+    return code;
 }
 
 static dcd_code cpu_ipc_open(const uint8_t handle[IPC_HANDLE_BYTES], char **base, uint64_t *size,
