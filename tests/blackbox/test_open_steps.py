@@ -5,8 +5,6 @@ import pytest
 from harness import Client, Refused
 from workloads import Doorbell
 
-pytestmark = pytest.mark.threads
-
 TOKENS, SEQUENCES, TOKENS_PLUS_1, TWICE_TOKENS = -1, -2, -6, -9
 MOST = 6
 
@@ -45,6 +43,7 @@ class Layer:
         return self.take()
 
 
+@pytest.mark.threads
 def test_each_size_gives_what_its_own_step_would(daemon, client):
     layer = Layer(client)
     step = client.ask("prepare", calls=layer.calls(TOKENS), tokens=MOST)["step"]
@@ -150,6 +149,7 @@ def workspace(daemon):
     return daemon.stats()["memory"]["workspace_bytes"]
 
 
+@pytest.mark.threads
 def test_a_client_holds_only_its_largest_workspace(daemon):
     batches, alone = [1, 40, 80, 160, 256], []
     for batch in batches:
