@@ -1,11 +1,11 @@
-"""A change of many names is made in slices, and still at one instant."""
+"""Work on many names or buffers is done in slices, and names still change at one instant."""
 
 import os
 import signal
 
 import numpy as np
 import pytest
-from harness import Client, checked, from_inline
+from harness import Client, checked, eventually, from_inline
 from workloads import gemv_call
 
 LAYERS = 5000
@@ -83,3 +83,22 @@ def test_a_crash_leaves_all_of_it_or_none(daemon, client, in_effect):
             assert count_names(other) == daemon.stats()["memory"]["names"] == 2 * LAYERS
         daemon.kill_engine()
     assert outcomes == {(512, 512)} or (outcomes == {(32, 32)} and not in_effect)
+
+
+@pytest.mark.parametrize("ending", ["bye", "evict"])
+def test_a_client_with_many_scattered_buffers_goes_whole(daemon, client, ending):
+    buffers = []
+    for _ in range(30):
+        replies = [client.submit("alloc", size=1) for _ in range(100)]
+        buffers += [checked(reply())["buffer"] for reply in replies]
+        for reply in [client.submit("free", buffer=each) for each in buffers[-100::2]]:
+            checked(reply())
+    daemon.kill_engine()
+    assert daemon.stats()["memory"]["buffers"] == len(buffers) // 2
+    if ending == "bye":
+        client.redial()
+        client.ask("bye")
+    else:
+        daemon.admin("evict", client=client.hello["client"])
+        eventually(lambda: not daemon.stats()["clients"])
+    assert daemon.stats()["memory"]["slabs"] == 0
