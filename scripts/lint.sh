@@ -60,7 +60,7 @@ run_linters() {
     matching '\.py$' <<<"$files" | with_each .venv/bin/ruff check -q || failed+=(ruff)
     matching '\.py$' <<<"$files" | matching '(^|/)tests/' -v | with_each .venv/bin/mypy ||
         failed+=(mypy)
-    shell_scripts <<<"$files" | with_each shellcheck --external-sources || failed+=(shellcheck)
+    shell_scripts <<<"$files" | with_each shellcheck --external-sources .ci/run || failed+=(shellcheck)
     list_files . | .venv/bin/python scripts/includes.py || failed+=(includes)
     matching '\.(c|cpp)$' <<<"$files" | only_compiled | tidy -p build || failed+=(clang-tidy)
     matching '\.cu$' <<<"$files" | only_compiled | tidy_cuda || failed+=(clang-tidy-cuda)

@@ -137,15 +137,16 @@ static bool may_be_mapped(const buffer *b) {
 static dcd_code settle_place(placement *p, source *s) {
     buffer *place = s->from;
     if (!may_stay(p, s) || (p->target == POOL_MAPPABLE_WEIGHTS && !may_be_mapped(s->from))) {
-        TRY(buffer_reserve_copy(p->publisher, p->target, end_of(s->farthest) - s->base, &place,
+        buffer *copy;
+        TRY(buffer_reserve_copy(p->publisher, p->target, end_of(s->farthest) - s->base, &copy,
                                 p->error));
-        TRY(pins_adopt(p->pins, place, p->error));
-        s->copy = place;
+        TRY(pins_adopt(p->pins, copy, p->error));
+        if (is_whole(p, s))
+            place->twin = copy; /* so it keeps its handle */
+        else
+            place = copy;
+        s->copy = copy;
         p->has_copies = true;
-    }
-    if (s->copy && is_whole(p, s)) { /* then it keeps its handle */
-        s->from->twin = s->copy;
-        place = s->from;
     }
     for (name **n = s->begin; n < s->end; n++) {
         (*n)->buffer = place;

@@ -2,7 +2,6 @@
 #include "client/ctl/bench/bench.h"
 
 #include <decoded/checkpoint.h>
-#include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -21,8 +20,11 @@ struct bulk {
 };
 
 static dcd_code write_all(int fd, const char *data, size_t size, dcd_error *error) {
-    for (ssize_t done = 0; size > 0; data += done, size -= (size_t)done)
-        if ((done = write(fd, data, size)) < 0) return fail_errno(error, "cannot write");
+    for (size_t at = 0; at < size;) {
+        const ssize_t done = write(fd, data + at, size - at);
+        if (done < 0) return fail_errno(error, "cannot write");
+        at += (size_t)done;
+    }
     return DCD_OK;
 }
 
@@ -34,9 +36,9 @@ static void *receive_all(void *context) {
 
 dcd_code bulk_socket(bulk *b, dcd_error *error) {
     pthread_t receiver;
-    if (socketpair(AF_UNIX, SOCK_STREAM, 0, b->ends) != 0 ||
-        (errno = pthread_create(&receiver, NULL, receive_all, b)))
-        return fail_errno(error, "cannot set up a socket");
+    if (socketpair(AF_UNIX, SOCK_STREAM, 0, b->ends) != 0) return fail_errno(error, "socketpair");
+    if (pthread_create(&receiver, NULL, receive_all, b) != 0)
+        return fail(error, DCD_OUT_OF_MEMORY, "cannot start a thread");
     const dcd_code code = write_all(b->ends[0], b->data, BULK_BYTES, error);
     close(b->ends[0]);
     pthread_join(receiver, NULL);

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -24,8 +24,9 @@ class Use(Generic[CallT]):
 
 def _may_share(a: View, b: View) -> bool:
     """Goes by the addresses alone, so they may be a GPU's."""
-    arrays = [each.over(host_bytes(each.address, each.span, None)) for each in (a, b)]
-    return bool(np.may_share_memory(*arrays, _MOST_WORK))  # type: ignore[call-arg, unused-ignore]
+    first, second = (each.over(host_bytes(each.address, each.span, None)) for each in (a, b))
+    most_work: Any = _MOST_WORK  # numpy's stubs lack the numbers that it documents
+    return bool(np.may_share_memory(first, second, most_work))
 
 
 @dataclass
