@@ -80,6 +80,7 @@ static bool is_empty(const json_t *value) {
 
 static const char *text_of(arena *memory, const json_t *value) {
     if (json_is_string(value)) return json_string_value(value);
+    if (json_is_number(value)) return arena_text(memory, "%.10g", json_number_value(value));
     char *dumped = json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY);
     const char *text = arena_text(memory, "%s", dumped ? dumped : "null");
     free(dumped);
@@ -175,7 +176,7 @@ void quantization_doubt_all(quantization *settings, const char *format, ...) {
 static scheme scheme_of_group(arena *memory, json_t *group) {
     json_t *weights = json_object_get(group, "weights");
     const char *strategy = text_at(weights, "strategy");
-    const bool is_4_bit = json_integer_value(json_object_get(weights, "num_bits")) == 4;
+    const bool is_4_bit = json_number_value(json_object_get(weights, "num_bits")) == 4;
     const char *doubt = examine(memory, "weights", weights, weight_settings, true);
     if (!doubt)
         doubt =

@@ -144,7 +144,7 @@ def test_a_setting_that_is_not_understood_refuses_the_layers_that_it_concerns(ch
     everything, quantised = ["a", "b", "plain"], ["a", "b"]
     mixed = {"0": group(["Linear"]), "1": group(["re:(?:b|\\d)$"], type="int")}
     for settings, refused, cause in [
-        ({"config_groups": {"0": group(["Linear"])}, "new": None}, [], ""),
+        ({"config_groups": {"0": group(["Linear"], num_bits=4.0)}, "new": None}, [], ""),
         (transform("weight_input", ["Linear"]), [], ""),
         (transform("input", ["Linear"]), everything, "hadamard rotation at run time"),
         (transform("output", ["Linear"], ["plain"]), quantised, "transform_config"),
