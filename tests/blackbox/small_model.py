@@ -221,6 +221,11 @@ class Sequence:
     def generate(self, *arguments, **fields):
         return self.start(*arguments, **fields).wait().results
 
+    def cancel(self):
+        self.turn, self.end = self.turn + 1, "cancelled"
+        self.talker.insist("feed", sequence=self.id, turn=self.turn, at=len(self.tokens))
+        return self
+
     def fork(self, length=None):
         made = Sequence(self.talker, self.model, self.tokens[:length])
         self.talker.client.ask("fork", sequence=made.id, parent=self.id, length=len(made.tokens))

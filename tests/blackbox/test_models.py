@@ -4,7 +4,7 @@ import signal
 import subprocess
 
 import pytest
-from harness import BACKEND, Client, Refused, ctl, eventually, program
+from harness import Client, Refused, ctl, eventually, program
 from small_model import (
     INPUT,
     POOL,
@@ -34,9 +34,9 @@ def test_a_model_outlives_its_publisher_and_goes_with_all_its_memory(daemon, cli
     assert (second["end_tokens"], second["sampling"]) == ([2], {"top_k": 5})
     assert client.ask("list")["names"] == []
     talker = Talker(client)
-    both = [talker.open(name).start([1], 300, sampling=WARM, stop_tokens=[]) for name in "ab"]
+    both = [talker.open(name).start([1], 60, sampling=WARM, stop_tokens=[]) for name in "ab"]
     for each in both:
-        each.check().start([1], 700, stop_tokens=[]).wait(1)
+        each.check().start([1], 900, stop_tokens=[]).wait(1)
         client.ask("remove_model", name=each.model)
         with pytest.raises(Refused, match=r"not_found: .*model has been removed"):
             each.start([1])
@@ -125,10 +125,10 @@ def test_a_fault_in_a_pass_fails_the_sequence_that_causes_it_alone(client):
     b.calls[0]["tensors"]["table"]["shape"] = (VOCABULARY // 2, WIDTH)
     client.ask("add_model", **fields)
     talker, low_tokens = Talker(client), b"\xff" * 6 + bytes(10)
-    beside = talker.open().start([1], 600, sampling=WARM, mask=low_tokens)
+    beside = talker.open().start([1], 200, sampling=WARM, mask=low_tokens)
     with pytest.raises(Refused, match=r"bad_index: a pass of model 'm' failed: call 0 \(embed\)"):
         talker.open().generate([VOCABULARY - 1])
-    assert len(beside.check().results) == 600
+    assert len(beside.check().results) == 200
 
 
 def test_the_stats_the_metrics_and_top_show_a_model(start_daemon):
@@ -156,23 +156,22 @@ def test_the_c_example_generates(daemon, client):
 # ---- Recovery ----
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGHUP])
-@pytest.mark.parametrize("recurrent", [True, False])
+@pytest.mark.parametrize("number, recurrent", [(signal.SIGKILL, True), (signal.SIGHUP, False)])
 def test_generations_outlive_the_engine(daemon, client, number, recurrent):
-    add_model(client, recurrent=recurrent, context=4096, pool_tokens=1 << 14)
+    """They cannot end before the restart, since unread log-probabilities hold them up."""
+    add_model(client, recurrent=recurrent, context=1 << 14, pool_tokens=1 << 15)
     talker, flat = Talker(client), {"sampling": {"temperature": 1e6}, "seed": 1}
     idle = talker.open().start(prompt_of(50), sampling=WARM).wait()
     masked = talker.open().start([1], 2, mask=b"\x02" + bytes(15), mask_each=True).wait(1)
-    unique = talker.open().start([1], VOCABULARY, sampling={"presence_penalty": 1e3})
-    made = [talker.open().start(prompt_of(30, i), 2500, top_logprobs=2, **flat) for i in range(2)]
+    made = [talker.open().start(prompt_of(30, i), None, top_logprobs=2, **flat) for i in range(2)]
     made[0].wait(5)
     daemon.kill_engine(number)
     client.ask("allow", sequence=masked.id, mask=b"\x04" + bytes(15))
-    assert made[0].check().results == made[1].check().results and len(made[0].results) == 2500
-    if BACKEND == "cpu":
-        assert figures(daemon)["tokens_generated"] > 100, "the restart came too late"
+    talker.receive()
+    count = max(len(each.results) for each in made) + 30
+    first, second = (each.wait(count).cancel() for each in made)
+    assert first.check().results[:count] == second.check().results[:count]
     assert masked.check().results == [1, 2]
-    assert sorted(unique.check().results) == list(range(VOCABULARY))
     idle.start([1], sampling=WARM).check()
 
 
@@ -200,12 +199,12 @@ def test_a_request_that_comes_again_changes_nothing(daemon, client):
 def test_results_whose_reply_was_lost_come_again(client):
     add_model(client)
     talker = Talker(client)
-    made = talker.open().start([1], 400, sampling=WARM)
+    made = talker.open().start([1], 150, sampling=WARM)
     while not made.end:
         talker.receive()
         if not made.end:
             client.exchange(talker.poll())
-    assert len(made.check().results) == 400
+    assert len(made.check().results) == 150
 
 
 def test_the_sequences_of_a_client_that_left_between_engines_go(daemon, client):

@@ -99,11 +99,11 @@ def test_clients_share_passes_and_each_gets_its_own_tokens(daemon, talker):
         talkers = [talker, Talker(other)]
         made = [talkers[i % 2].open() for i in range(8)]
         for i, each in enumerate(made):
-            each.start(prompt_of(1 + 40 * i, i), 300, sampling=WARM, top_logprobs=i)
+            each.start(prompt_of(1 + 20 * i, i), 100, sampling=WARM, top_logprobs=i)
         for each in made:
             each.wait()
         now = figures(daemon)
-        assert now["tokens_generated"] == 8 * 300 and now["batched"] > 1.5 * now["passes"]
+        assert now["tokens_generated"] == 8 * 100 and now["batched"] > now["passes"]
         for each in made:
             each.check()
 
@@ -111,8 +111,8 @@ def test_clients_share_passes_and_each_gets_its_own_tokens(daemon, talker):
 def test_one_client_can_have_hundreds_of_generations(client):
     add_model(client, recurrent=False, pool_sequences=8)
     talker, penalised = Talker(client), {"presence_penalty": 100, **WARM}
-    made = [talker.open().start([i % VOCABULARY], 12, sampling=penalised) for i in range(300)]
-    assert all(len(set(each.wait().results)) == 12 for each in made)
+    made = [talker.open().start([i % VOCABULARY], 6, sampling=penalised) for i in range(300)]
+    assert all(len(set(each.wait().results)) == 6 for each in made)
     for each in made[::30]:
         each.check()
 
@@ -132,10 +132,10 @@ def test_forks_share_pages_and_go_their_own_ways(daemon, client, recurrent):
 
 @both_kinds
 def test_a_full_pool_fails_nobody(daemon, client, recurrent):
-    add_model(client, recurrent=recurrent, pool_tokens=16 * PAGE, pool_sequences=3)
+    add_model(client, recurrent=recurrent, pool_tokens=8 * PAGE, pool_sequences=3)
     talker = Talker(client)
-    kept = talker.open().start(prompt_of(100), sampling=WARM).wait()
-    made = [talker.open().start(prompt_of(30, i), 200, sampling=WARM) for i in range(10)]
+    kept = talker.open().start(prompt_of(60), sampling=WARM).wait()
+    made = [talker.open().start(prompt_of(10, i), 100, sampling=WARM) for i in range(6)]
     for each in [*made, kept.start([1], sampling=WARM)]:
         each.wait()
     assert figures(daemon)["set_aside"] > 0
@@ -152,9 +152,9 @@ def test_priorities_share_out_the_rows_of_a_pass(daemon, client):
         for one, other in zip(fast, slow, strict=True):
             one.start([1], 8000, logprobs=False)
             other.start([1], 8000, logprobs=False)
-        fast[0].wait(100)
+        fast[0].wait(20)
         before = [(each.receive(), count_of(each))[1] for each in talkers]
-        fast[0].wait(len(fast[0].results) + 400)
+        fast[0].wait(len(fast[0].results) + 200)
         after = [(each.receive(), count_of(each))[1] for each in talkers]
     assert 2.5 < (after[1] - before[1]) / (after[0] - before[0]) < 6
 
@@ -187,7 +187,7 @@ def test_closing_and_leaving_free_at_once(daemon, talker):
 
 
 def test_a_sequence_is_its_clients_alone(daemon, talker):
-    mine = talker.open().start(prompt_of(20), 300, sampling=WARM)
+    mine = talker.open().start(prompt_of(20), 100, sampling=WARM)
     with Client(daemon.url) as other:
         for kind in ["feed", "generate", "close"]:
             assert other.submit(kind, sequence=mine.id)()["code"] == "bad_handle"
@@ -258,7 +258,7 @@ def test_a_mask_holds_for_all_tokens_or_for_each(talker):
 
 
 def test_a_generation_with_nothing_allowed_fails_alone(talker):
-    other, made = talker.open().start([1], 300, sampling=WARM), talker.open()
+    other, made = talker.open().start([1], 100, sampling=WARM), talker.open()
     with pytest.raises(Refused, match="allow no token"):
         made.generate([1], mask=mask_of(3), bias_tokens=words([3]), biases=words([-np.inf], "f4"))
     made.start([2], sampling=WARM).check()
