@@ -19,7 +19,6 @@ template <int COLUMNS> struct Shared {
     typename Rows<COLUMNS, LINES, THREADS>::Sums sums;
     f32x4 scores[WAVES][WARP_SIZE];
     const char *values[TILE]; // null where there is no row
-    float2 totals[LINES];
     Schedule<THREADS> schedule;
 };
 
@@ -61,11 +60,11 @@ template <int COLUMNS, bool FP8> class Attention {
     DEVICE void store(float value_factor) {
         sum += lane_xor(sum, LINES);
         sum += lane_xor(sum, 2 * LINES);
-        s.totals[this_line()] = {sum == 0 ? 0 : value_factor / sum, top + fast_log2(sum)};
+        s.sums.totals[0][this_line()] = {sum, top};
 #pragma unroll
         for (int i = 0; i < 4 * OWN; i++)
-            s.sums.of[this_line()][value_column(4 * this_group()) + i] = sums[i % OWN][i / OWN];
-        store_results<Rows<COLUMNS, LINES, THREADS>>(p, piece, s.sums, s.totals);
+            s.sums.of[0][this_line()][value_column(4 * this_group()) + i] = sums[i % OWN][i / OWN];
+        store_results<Rows<COLUMNS, LINES, THREADS>>(p, piece, s.sums, value_factor);
     }
 
   private:
@@ -169,9 +168,9 @@ dcd_code plan_decode(const device_info *device, const op_shape *op, op_plan *pla
                      dcd_error *error) {
     const attention_shape &shape = op->gqa_decode;
     Choice choice = {};
-    choice.attention = shape.key_columns == 64    ? describe<64>(shape.format)
-                       : shape.key_columns == 128 ? describe<128>(shape.format)
-                                                  : describe<256>(shape.format);
+    choice.usual.attention = shape.key_columns == 64    ? describe<64>(shape.format)
+                             : shape.key_columns == 128 ? describe<128>(shape.format)
+                                                        : describe<256>(shape.format);
     return finish_plan(device, shape, choice, plan, error);
 }
 

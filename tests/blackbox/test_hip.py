@@ -70,12 +70,12 @@ def test_what_the_driver_lacks_is_in_the_hello_and_refused_by_name(start_emulate
         assert (client.get(dst) == values).all()
 
 
-def attend(client, q, kv, **options):
+def attend(client, q, kv, dtype="e4m3", **options):
     """The bits of mla_decode's output, for a batch that shares one page of e4m3 codes."""
     batch, heads, _ = q.shape
     tensors = {
         "q": client.put(q),
-        "kv": {**client.put(kv), "dtype": "e4m3"},
+        "kv": {**client.put(kv), "dtype": dtype},
         "kv_scale": client.put(np.full(1, 0.01, "f4")),
         "block_table": client.put(np.zeros((batch, 1), "i4")),
         "kv_lens": client.put(np.full(batch, kv.shape[1], "i4")),
@@ -113,3 +113,17 @@ def test_bytes_are_ocp_e4m3_on_both_chips(start_emulated, chip, q_fp8):
 
         assert (with_code(0x80) == with_code(0x00)).all()
         assert np.isnan(with_code(0x7F)).all() and np.isnan(with_code(0xFF)).all()
+
+
+def test_gfx942_refuses_fp8_that_is_typed_as_bytes(start_emulated):
+    """Its frameworks keep e4m3fnuz that way, which would be read as twice its value."""
+    q, kv = problem(1)
+    with Client(start_emulated(chip="gfx950").url) as client:
+        assert (attend(client, q, kv, dtype="u8") == attend(client, q, kv)).all()
+    with Client(start_emulated(chip="gfx942").url) as client:
+        with pytest.raises(Refused, match="bad_argument: .*e4m3fnuz"):
+            attend(client, q, kv, dtype="u8")
+        tensors = {"rows": client.put(q[0, :1]), "slots": client.put(np.zeros(1, "i4"))}
+        tensors |= {"kv": client.put(kv), "kv_scale": client.put(np.ones(1, "f4"))}
+        with pytest.raises(Refused, match="bad_argument: .*e4m3fnuz"):
+            client.ask("call", op="mla_append", tensors=tensors)

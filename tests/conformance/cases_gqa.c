@@ -118,6 +118,28 @@ static void far_pages(trial *t, gqa_sizes sizes) {
     check(t, &call);
 }
 
+/* A kernel plans while the one before it runs, and here that one changes an index tensor. */
+static void late_indices(trial *t, gqa_sizes sizes, int prompt) {
+    const op_call call = build(t, (gqa_problem){sizes, LIST(300, 70, 130), LIST(1, prompt, 1)});
+    const op_tensor out = call.tensors[GQA_OUT];
+    const op_tensor wanted = blank(t, DCD_BF16, SHAPE(prompt + 2L, sizes.heads, sizes.columns));
+    if (!check(t, &call)) return;
+    copy_tensor(wanted, result_of(t, out));
+    for (int tensor = GQA_BLOCK_TABLE; tensor <= GQA_KV_LENS; tensor++) {
+        const op_tensor late = call.tensors[tensor];
+        op_call step[] = {new_call(OP_COPY), call};
+        step[0].tensors[COPY_DST] = late;
+        step[0].tensors[COPY_SRC] =
+            blank(t, DCD_I32, tensor == GQA_KV_LENS ? SHAPE(3) : SHAPE(3, late.layout.shape[1]));
+        copy_tensor(step[0].tensors[COPY_SRC], late);
+        for (int i = 0; i < element_count(late); i++) *index_at(late, i) = 0;
+        note(t, "%s", op_table[call.op].tensors[tensor].name);
+        if (run_calls(t, step, 2, true, DCD_OK))
+            expect_same_bits(t, result_of(t, out), wanted, "out");
+        copy_tensor(late, step[0].tensors[COPY_SRC]);
+    }
+}
+
 static void many_requests(trial *t, gqa_sizes sizes) {
     enum { BATCH = 300 };
     int32_t lengths[BATCH];
@@ -145,6 +167,8 @@ static void one_format(trial *t, gqa_sizes sizes) {
         if (begin(t, sizes.columns == 64 ? size : LARGE, "%s/racing_indices/q%d", name.text,
                   prompt))
             changing_indices(t, sizes, prompt);
+        if (begin(t, size, "%s/late_indices/q%d", name.text, prompt))
+            late_indices(t, sizes, prompt);
         if (begin(t, LARGE, "%s/extremes/q%d", name.text, prompt)) extreme_sizes(t, sizes, prompt);
     }
     if (begin(t, LARGE, "%s/rows_beyond_2_32_bytes", name.text)) far_pages(t, sizes);

@@ -3,6 +3,7 @@
 #include "tests/conformance/mla_problem.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* Each query type and addressing, with few, some and many query rows. The page size and the head
  * count go round, so that every pair of features meets. */
@@ -99,6 +100,17 @@ static void prompts(trial *t, kv_format format) {
     }
 }
 
+/* CUDA gives short calls with many query rows to several blocks of its narrow kernel. */
+static void short_calls(trial *t, kv_format format) {
+    static const int heads[] = {20, 128, 40};
+    for (mla_way way = TABLE; way <= TOPK; way++)
+        if (begin(t, LARGE, "mla_decode/%s/short/%s/h%d", FORMAT_NAMES[format], WAY_NAMES[way],
+                  heads[way]))
+            check_mla(t,
+                      (mla_problem){format, way, .heads = heads[way], .lengths = LIST(300, 0, 70),
+                                    .queries = LIST(1, 1, 4), .own_choice = true});
+}
+
 static void splits(trial *t, kv_format format, int heads) {
     static const int bounds[] = {0, 1, 2, 7, 1000};
     if (!begin(t, heads == 16 ? SMALL : LARGE, "mla_decode/%s/num_splits/h%d", FORMAT_NAMES[format],
@@ -138,7 +150,10 @@ static void options(trial *t, kv_format format, int heads) {
         op_call call = build_mla(t, problem);
         call.tensors[MLA_LSE] = (op_tensor){0};
         call.tensors[MLA_KV] = unsqueeze(call.tensors[MLA_KV], 2);
-        if (format > KV_F16) call.tensors[MLA_KV].layout.dtype = DCD_U8;
+        const device_info *device = t->runner->device; /* gfx942 refuses fp8 as bytes */
+        if (format == KV_MXFP4 ||
+            (format > KV_F16 && device && strcmp(device->arch, "gfx942") != 0))
+            call.tensors[MLA_KV].layout.dtype = DCD_U8;
         if (format == KV_MXFP4) call.tensors[MLA_KV_SCALE].layout.dtype = DCD_U8;
         check(t, &call);
     }
@@ -185,6 +200,7 @@ SUITE(mla_decode) {
             every_head_count(t, format, format == KV_FP8 ? 1 : 14);
         speculation(t, format);
         prompts(t, format);
+        short_calls(t, format);
         for (int heads = 16; heads <= 64; heads *= 4) {
             splits(t, format, heads);
             options(t, format, heads);

@@ -195,6 +195,8 @@ op_call build_mla(trial *t, mla_problem problem) {
         b.longest = MAX(b.longest, length_of(&b, request));
     }
     b.call.options[MLA_SM_SCALE] = 1.0 / 24;
+    /* No limit in effect, but small calls then reach the kernels that large ones would. */
+    if (!problem.own_choice) b.call.options[MLA_NUM_SPLITS] = 1000;
     build_cache(&b);
     build_queries(&b);
     (problem.way == TABLE ? build_table : problem.way == TOPK ? build_topk : build_csr)(&b);

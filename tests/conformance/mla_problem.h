@@ -34,6 +34,7 @@ typedef struct mla_problem {
     numbers queries; /* of each request, repeated as needed; default: no qo_indptr */
     int unowned;     /* queries before the first request, and again after the last */
     bool far;        /* the pages lie around 2^31 and 2^32 bytes into a sparse cache */
+    bool own_choice; /* num_splits is left at 0 */
 } mla_problem;
 
 typedef struct cache_tensors {

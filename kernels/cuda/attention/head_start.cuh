@@ -59,46 +59,69 @@ DEVICE void prefetch_inputs(const Params &p, int thread) {
         prefetch(p.q, p.q_share, thread - INDEX_LINES);
 }
 
-// Starts the piece's first cache rows on their way to the L2, where a kernel that is still running
+// A schedule that may have been opened too early. All threads make the same calls:
+//
+//     open;  work that changes nothing;  wait;  loads that change nothing;  read_again;  failed
+//
+// and open again if it has. A batch that needs more than one window waits at once.
+template <int WINDOW> class Guess {
+  public:
+    DEVICE explicit Guess(const Params &p) : unconfirmed(p.shape.batch <= WINDOW) {
+        prefetch_inputs(p, blockDim.x - 1 - threadIdx.x);
+        if (!unconfirmed) wait();
+    }
+
+    DEVICE bool pending() const { return unconfirmed; }
+
+    DEVICE void open(const Params &p, Schedule<WINDOW> &schedule) {
+        before = schedule.own_bounds(p);
+        checkable = schedule.open(p, before);
+    }
+    DEVICE static void wait() {
+        wait_for_previous_grid();
+        start_next_grid();
+    }
+    DEVICE Bounds read_again(const Params &p) const { return Schedule<WINDOW>::own_bounds(p); }
+
+    // In place of `failed`, where the indices are settled.
+    DEVICE void confirm() { unconfirmed = false; }
+
+    // A barrier. A thread may have `doubts` of its own.
+    DEVICE bool failed(const Bounds &again, bool doubts = false) {
+        unconfirmed = false;
+        return __syncthreads_or(doubts || !checkable || !again.same_as(before));
+    }
+
+  private:
+    Bounds before;
+    bool unconfirmed, checkable;
+};
+
+// Starts a piece's first cache rows on their way to the L2, where a kernel that is still running
 // may yet change them. All threads call this, and each warp takes a few rows.
 DEVICE void prefetch_rows(const Params &p, const Piece &piece) {
+    constexpr int ROWS = 64;
     const int at = threadIdx.x % WARP_SIZE * (blockDim.x / WARP_SIZE) + threadIdx.x / WARP_SIZE;
-    if (at >= min(piece.count, p.early_rows)) return;
-    if (p.split.member_rows > 0 && at % p.split.members != this_member()) return;
-    const CacheRow row = RowList::peek(p, piece.begin + at, piece.fetch(p, at));
-    if (!row.exists()) return;
-    const char *keys = row.in(p.cache.kv) + kv_head_offset(p);
-    bulk_prefetch_l2(keys, p.cache.row_bytes);
-    if (p.values) bulk_prefetch_l2(p.values + (keys - p.cache.kv.data), p.cache.row_bytes);
+    if (at >= ROWS || at % p.split.members != this_member()) return;
+    const CacheRow row = piece.peek(p, at, piece.fetch(p, at));
+    if (row.exists()) bulk_prefetch_l2(row.in(p.cache.kv), p.cache.row_bytes);
 }
 
-// wait_for_previous_grid, start_next_grid and Schedule::open in one, for all threads. A batch that
-// needs more than one window gets no head start.
+// wait_for_previous_grid, start_next_grid and Schedule::open in one, for all threads.
 template <int WINDOW>
 DEVICE void open_with_head_start(const Params &p, Schedule<WINDOW> &schedule, HeadStart &start) {
     const bool planner = threadIdx.x == blockDim.x - 1;
-    prefetch_inputs(p, blockDim.x - 1 - threadIdx.x);
-    bool waited = p.shape.batch > WINDOW;
-    if (waited) {
-        wait_for_previous_grid();
-        start_next_grid();
-    }
-    Bounds bounds = schedule.own_bounds(p);
+    Guess<WINDOW> guess(p);
 #pragma unroll 1
-    for (;; waited = true) {
+    do {
         if (planner) start.found = false;
-        const bool checkable = schedule.open(p, bounds);
-        if (waited) return;
+        guess.open(p, schedule);
+        if (!guess.pending()) return;
         if (planner) HeadStartCursor<WINDOW>::take_first_step(p, schedule, start);
         __syncthreads();
         if (start.found) prefetch_rows(p, start.piece);
-        wait_for_previous_grid();
-        start_next_grid();
-        if (p.settled) return;
-        const Bounds guess = bounds;
-        bounds = schedule.own_bounds(p);
-        if (!__syncthreads_or(!checkable || !bounds.same_as(guess))) return;
-    }
+        guess.wait();
+    } while (!p.settled && guess.failed(guess.read_again(p)));
 }
 
 // How a kernel with warpgroups in different roles begins. Gives the thread's warpgroup.

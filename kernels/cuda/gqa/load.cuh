@@ -8,75 +8,89 @@
 
 namespace gqa {
 
-// A warp copies its share of the rows of every tile. Its lanes find those for a *round* of several
-// tiles at once, from indices that they read a round earlier.
+// A warp copies its share of the rows of a tile. Each lane finds one of them, from an index that it
+// read a tile earlier. Until `confirm`, the loader changes nothing but its slots.
 template <class T> class Loader {
   public:
-    DEVICE Loader(const Params &p, Shared<T> &s, const Piece &piece)
-        : p(p), s(s), piece(piece), steps(2 * divide_up<uint32_t>(piece.count, T::TILE)),
-          at(lane() / OWN_ROWS * T::TILE + first_row() + lane() % OWN_ROWS),
-          entry(piece.fetch(p, at)) {}
+    using Slot = typename Shared<T>::Slot;
 
-    // One group of copies, into the next slot. Past the piece's end the group is empty.
-    DEVICE void start_slot() {
-        if (step < steps) copy_rows();
-        commit_async_copies();
-        step++;
-        ring.advance();
+    DEVICE Loader(const Params &p, const Piece &piece)
+        : p(p), piece(piece), entry(piece.fetch(p, own(first))),
+          copies(keys_in(piece.peek(p, own(first), entry)), T::lane()) {}
+
+    DEVICE int read_again() const { return piece.fetch(p, own(first)); }
+    DEVICE bool differs_from(int again) const { return again != entry; }
+
+    DEVICE void confirm() {
+        piece.locate(p, own(first), entry);
+        entry = piece.fetch(p, own(first + T::STRIDE));
     }
 
+    DEVICE void next_tile() {
+        first += T::STRIDE;
+        if (first >= piece.count) return;
+        copies = Copies(keys_in(piece.locate(p, own(first), entry)), T::lane());
+        entry = piece.fetch(p, own(first + T::STRIDE));
+    }
+
+    // Each is one group of copies, which past the piece's end is empty.
+    DEVICE void start_keys(Slot &slot) const { start(slot, 0); }
+    DEVICE void start_values(Slot &slot) const { start(slot, p.values - p.cache.kv.data); }
+
   private:
-    static constexpr int OWN_ROWS = T::TILE / T::WARPS, ROUND_TILES = WARP_SIZE / OWN_ROWS;
+    static constexpr int OWN_ROWS = T::APART ? T::TILE : T::TILE / T::WARPS;
     static constexpr int UNITS = T::ROW_BYTES / 16, ROW_LANES = UNITS < 8 ? UNITS : 8;
     using Copies = RowCopies<ROW_LANES, OWN_ROWS * ROW_LANES / WARP_SIZE>;
 
     const Params &p;
-    Shared<T> &s;
     const Piece &piece;
-    const uint32_t steps;
-    uint32_t at, step = 0;
+    uint32_t first = T::first_token(); // of the tile, within the piece
     int entry;
-    const char *keys = nullptr;
-    Ring<T::SLOTS> ring;
+    Copies copies;
 
-    DEVICE static int lane() { return threadIdx.x % WARP_SIZE; }
-    DEVICE static int first_row() { return threadIdx.x / WARP_SIZE * OWN_ROWS; }
+    DEVICE static int first_row() { return T::APART ? 0 : T::warp() * OWN_ROWS; }
+    DEVICE static uint32_t own(uint32_t tile) { return tile + first_row() + T::lane() % OWN_ROWS; }
 
-    DEVICE void copy_rows() {
-        if (step % (2 * ROUND_TILES) == 0) {
-            const CacheRow row = piece.locate(p, at, entry);
-            keys = row.exists() ? row.in(p.cache.kv) + kv_head_offset(p) : nullptr;
-            at += ROUND_TILES * T::TILE;
-            entry = piece.fetch(p, at);
-        }
-        const char *source = keys && step % 2 ? keys + (p.values - p.cache.kv.data) : keys;
-        const Copies copies(source, lane(), step / 2 % ROUND_TILES * OWN_ROWS);
+    DEVICE const char *keys_in(CacheRow row) const {
+        return row.exists() ? row.in(p.cache.kv) + kv_head_offset(p) : nullptr;
+    }
+
+    DEVICE void start(Slot &slot, int64_t shift) const {
+        if (first < piece.count) {
 #pragma unroll
-        for (int round = 0; round < Copies::ROUNDS; round++) {
-            const uint4 *row = s.slots[ring.slot][first_row() + Copies::row(lane(), round)];
+            for (int round = 0; round < Copies::ROUNDS; round++) {
+                const uint4 *row = slot[first_row() + Copies::row(T::lane(), round)];
 #pragma unroll
-            for (int unit = 0; unit < UNITS; unit += ROW_LANES)
-                copies.start(round, unit, row + unit + lane() % ROW_LANES);
+                for (int unit = 0; unit < UNITS; unit += ROW_LANES)
+                    copies.start(round, unit, row + unit + T::lane() % ROW_LANES, shift);
+            }
         }
+        commit_async_copies();
     }
 };
 
-// In two steps, so that the cache rows can be asked for in between. Spare rows are zeros.
+// In three steps, between which a block has other things to wait for. Spare rows repeat the last.
 template <class T> class Queries {
   public:
     DEVICE Queries(const Params &p, const Piece &piece) {
 #pragma unroll
         for (int i = 0; i < T::OWN_CHUNKS; i++) {
-            const char *row = query_at(p, piece.first_row + T::own_row(i));
-            chunks[i] =
-                T::own_row(i) < piece.rows ? load_once<uint4>(row + 2 * T::own_column()) : uint4{};
+            const int row = min(T::own_row(i), piece.rows - 1);
+            sources[i] = query_at(p, piece.first_row + row) + 2 * T::own_column();
+            if constexpr (T::APART) pin(sources[i]);
         }
+    }
+
+    DEVICE void load() {
+#pragma unroll
+        for (int i = 0; i < T::OWN_CHUNKS; i++) chunks[i] = load_once<uint4>(sources[i]);
     }
 
     DEVICE void store(Shared<T> &s, float to_log2) const {
         const int chunk = T::own_column() / 8;
 #pragma unroll
         for (int i = 0; i < T::OWN_CHUNKS; i++) {
+            if (T::ROW_STEP > T::ROWS && T::own_row(i) >= T::ROWS) break;
             uint4 *row = s.queries[T::own_row(i)];
             float lacks = 1;
             if constexpr (T::FP8)
@@ -88,6 +102,7 @@ template <class T> class Queries {
     }
 
   private:
+    const char *sources[T::OWN_CHUNKS];
     uint4 chunks[T::OWN_CHUNKS];
 
     // A power of two puts the row's largest value just below 2^15; the result undoes that. A lane

@@ -7,14 +7,24 @@
 
 namespace gqa {
 
-// A block has ROW_WARPS times 16 query rows, and SHARERS warps work on each 16. A tile of cache
-// rows is two slots of the ring: its keys, then its values.
-template <int COLUMNS, bool FP8_, int ROW_WARPS_, int SHARERS_, int TILE_, int SLOTS_>
-struct Tiling : Rows<COLUMNS, ROW_WARPS_ * WARP_ROWS, ROW_WARPS_ * SHARERS_ * WARP_SIZE> {
-    static constexpr bool FP8 = FP8_;
-    static constexpr int ROW_WARPS = ROW_WARPS_, SHARERS = SHARERS_, WARPS = ROW_WARPS * SHARERS;
-    static constexpr int TILE = TILE_, SLOTS = SLOTS_, ROW_BYTES = FP8 ? COLUMNS : 2 * COLUMNS;
+constexpr int WINDOW = 4 * WARP_SIZE; // of the schedule
+
+// A warp multiplies 16 query rows by a tile of cache rows, whose keys and values each fill a slot.
+// Either the warps go APART, each with tiles and two slots of its own and all with the same query
+// rows, or each has query rows of its own and they share a ring of tiles.
+template <int COLUMNS, bool FP8_, bool APART_, int WARPS_, int TILE_>
+struct Tiling : Rows<COLUMNS, APART_ ? WARP_ROWS : WARPS_ * WARP_ROWS, WARPS_ * WARP_SIZE,
+                     APART_ ? WARPS_ : 1> {
+    static constexpr bool FP8 = FP8_, APART = APART_;
+    static constexpr int WARPS = WARPS_, TILE = TILE_, SLOTS = APART ? 2 * WARPS : 4;
+    static constexpr int STRIDE = APART ? WARPS * TILE : TILE; // from a warp's tile to its next
+    static constexpr int ROW_BYTES = FP8 ? COLUMNS : 2 * COLUMNS;
+    static constexpr int BLOCKS = !APART ? 1 : COLUMNS == 128 && FP8 ? 3 : 2; // that fit on an SM
     using Half = std::conditional_t<FP8, __half, __nv_bfloat16>; // of the products' operands
+
+    DEVICE static int warp() { return threadIdx.x / WARP_SIZE; }
+    DEVICE static int lane() { return threadIdx.x % WARP_SIZE; }
+    DEVICE static int first_token() { return APART ? warp() * TILE : 0; }
 };
 
 // Rows lie an odd multiple of 16 bytes apart, so that ldmatrix meets no bank twice.
@@ -26,12 +36,8 @@ template <class T> struct alignas(128) Shared {
         typename T::Sums sums; // at a piece's end
     };
     uint4 queries[T::ROWS][T::CHUNKS + 1];
-    // Where warps share rows: each eight tokens' scores, as the lanes hold them.
-    float4 scores[T::SHARERS > 1 ? T::ROW_WARPS *T::TILE / 8 : 1][WARP_SIZE];
     float to_log2[T::ROWS]; // from a dot product to a score in base 2
-    float2 totals[T::ROWS];
-    Schedule<4 * WARP_SIZE> schedule;
-    HeadStart head_start;
+    Schedule<WINDOW> schedule;
 };
 
 } // namespace gqa

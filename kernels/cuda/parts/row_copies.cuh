@@ -26,9 +26,10 @@ template <int ROW_LANES, int ROUNDS_ = 4> class RowCopies {
     }
 
     // The lane's piece of the ROW_LANES that begin at `first`. A row that does not exist becomes
-    // zeros, since a weight of 0 would not hide a NaN that was there before.
-    DEVICE void start(int round, int first, const uint4 *to) const {
-        async_copy_or_zeros(shared_address(to), sources[round] + first * sizeof(uint4),
+    // zeros, since a weight of 0 would not hide a NaN that was there before. `shift` moves the
+    // rows, in bytes.
+    DEVICE void start(int round, int first, const uint4 *to, int64_t shift = 0) const {
+        async_copy_or_zeros(shared_address(to), sources[round] + shift + first * sizeof(uint4),
                             exists[round]);
     }
 

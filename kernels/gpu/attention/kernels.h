@@ -21,6 +21,11 @@ struct AttentionKernel {
 // Its blocks wait beside the attention kernel's if that leaves them 16384 registers and 7 KiB of
 // shared memory. Otherwise they start as those end, which costs about a microsecond.
 constexpr int MERGE_THREADS = 256, MERGE_SHARED_BYTES = 7 * 1024;
+// A block with many query rows leaves no such room, and more to merge. On CUDA its merge block then
+// has all of an SM's registers.
+__host__ __device__ constexpr int most_merge_threads(int value_columns) {
+    return WARP_SIZE > 32 ? MERGE_THREADS : value_columns == MLA_VALUE ? 1024 : 768;
+}
 constexpr int MAX_PIECES = 8 * WARP_SIZE; // of one pass: eight to each lane of a warp
 Kernel merge_kernel(int value_columns);
 

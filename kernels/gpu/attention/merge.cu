@@ -35,7 +35,7 @@ DEVICE void zero_queries(const Params &p, int first, int end, int step) {
 // Everything that is known from the requests' bounds alone, shared among all warps of the grid.
 DEVICE void zero_idle_queries(const Params &p, bool bad_call) {
     const int warp = threadIdx.x / WARP_SIZE * block_count() + block_number();
-    const int warps = MERGE_THREADS / WARP_SIZE * block_count();
+    const int warps = blockDim.x / WARP_SIZE * block_count();
     const int tokens = p.shape.tokens;
     int owned_begin = 0, owned_end = bad_call ? 0 : tokens;
     if (p.shape.ragged && !bad_call) {
@@ -68,7 +68,7 @@ DEVICE void zero_offenders(const Params &p) {
     __threadfence();
 #pragma unroll 1
     for (int request = threadIdx.x / WARP_SIZE; request < p.shape.batch;
-         request += MERGE_THREADS / WARP_SIZE) {
+         request += blockDim.x / WARP_SIZE) {
         if (!any_lane(p.offends[request] == OFFENDS)) continue;
         const CheckedRequest r = read_request(p, request);
         zero_queries(p, r.first_query, r.first_query + r.queries, 1);
@@ -229,7 +229,7 @@ template <int COLUMNS, int WIDTH, int DEPTH>
 DEVICE void merge_share(const Params &p, const Share &share, Twin &twin) {
     const int shift = WIDTH > 1 ? 0 : 32 - __clz((share.pieces - 1) / DEPTH);
     // Neighbouring lanes read neighbouring chunks; lanes that share one lie `apart`.
-    const int apart = WARP_SIZE >> shift, stride = MERGE_THREADS >> shift;
+    const int apart = WARP_SIZE >> shift, stride = blockDim.x >> shift;
     const int lane = threadIdx.x % WARP_SIZE, sharer = (lane << shift) / WARP_SIZE;
     const int own = threadIdx.x / WARP_SIZE * apart + (lane & (apart - 1));
 #pragma unroll 1
@@ -256,7 +256,7 @@ template <int COLUMNS> DEVICE void merge(const Params &p, const Share &share, Tw
 }
 
 template <int COLUMNS>
-__global__ void __launch_bounds__(MERGE_THREADS, COLUMNS == MLA_VALUE ? 4 : 3)
+__global__ void __launch_bounds__(most_merge_threads(COLUMNS), 1)
     attention_merge(const __grid_constant__ Params parameters) {
     const Params &p = hold_parameters(parameters);
     __shared__ Schedule<MERGE_THREADS> schedule;
@@ -269,7 +269,7 @@ __global__ void __launch_bounds__(MERGE_THREADS, COLUMNS == MLA_VALUE ? 4 : 3)
         Cursor cursor(schedule);
         for (int count = Shares::MOST; count == Shares::MOST;) {
             // The last warp has the least to zero.
-            if (threadIdx.x == MERGE_THREADS - 1) shares.collect(p, cursor, schedule.total);
+            if (threadIdx.x == blockDim.x - 1) shares.collect(p, cursor, schedule.total);
             __syncthreads();
             count = shares.count;
 #pragma unroll 1

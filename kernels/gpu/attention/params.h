@@ -73,8 +73,7 @@ struct Params : attention_args {
     Divisor by_page_size, by_heads, by_teams, by_team_rows;
     float inverse_cap; // takes a score in base 2 to tanh's argument
     Stretch index_share, q_share;
-    bool settled;   // no running kernel writes the requests' bounds
-    int early_rows; // see prefetch_rows
+    bool settled; // no running kernel writes the index tensors
     void *partials;
     Offenders *offenders;
     uint64_t *offends; // [batch]

@@ -19,12 +19,17 @@ constexpr int MOST_FIXED_PIECES = 128, QUERY_PARTIALS = 2048, TEAM_PIECES = 8;
 // A request is taken to have no more queries than this. One that has takes more passes.
 constexpr int USUAL_QUERIES = 8;
 
-struct Choice {
+struct Way {
     AttentionKernel attention;
     Split split;
-    size_t merge_padding; // shared memory that the merge kernel takes and does not use
+    int merge_padding; // shared memory that the merge kernel takes and does not use
+};
+
+struct Choice {
+    // A call that can name at most `few_rows` cache rows in all may have a way of its own.
+    Way usual, quick;
+    int few_rows;
     bool quantizes_q;
-    int early_rows;
     quantize_fp8::Choice quantizer;
     // Offsets in the workspace, which begins with the quantizer's.
     uint64_t offenders, offends, partials, q_scale, q;
@@ -38,9 +43,9 @@ int usual_rows(const attention_shape &shape) {
 
 // A few SMs fewer still fill the memory bus. It pays to leave them idle if requests of equal
 // length then divide evenly among the teams, so that no team has two pieces to merge.
-int count_teams(int most, int batch) {
+int count_teams(int most, int passes) {
     for (int teams = most; teams >= most - most / 25; teams--)
-        if (teams % batch == 0 || batch % teams == 0) return teams;
+        if (teams % passes == 0 || passes % teams == 0) return teams;
     return most;
 }
 
@@ -63,12 +68,14 @@ Split choose_split(const attention_shape &shape, const AttentionKernel &kernel, 
         split.member_rows = kernel.block_rows;
         split.team_rows *= split.members;
     }
-    split.teams = count_teams(std::clamp(blocks / split.members, 1, MAX_PIECES), shape.batch);
-    split.unit_shift = kernel.unit_shift;
-    split.piece_limit = limit_pieces(shape, split.teams);
     split.query_rows = shape.addressing == KV_TOPK
                            ? divide_up(shape.heads, split.team_rows) * split.team_rows
                            : shape.heads;
+    const int request_rows = divide_up(shape.tokens, shape.batch) * split.query_rows;
+    split.teams = count_teams(std::clamp(blocks / split.members, 1, MAX_PIECES),
+                              shape.batch * divide_up(request_rows, split.team_rows));
+    split.unit_shift = kernel.unit_shift;
+    split.piece_limit = limit_pieces(shape, split.teams);
     return split;
 }
 
@@ -125,13 +132,18 @@ dcd_code quantize_q(const Choice &choice, const op_context &context, attention_a
     return portable_quantize_fp8.launch(&quantizer, &x, &inner, error);
 }
 
-// Completes a choice that has `attention` and `quantizes_q`, and stores it in the plan.
+// Completes a choice that has its attention kernels and `quantizes_q`, and stores it in the plan.
 dcd_code finish_plan(const device_info *device, const attention_shape &shape, Choice choice,
                      op_plan *plan, dcd_error *error) {
     TRY(refuse_untyped_fp8(device, shape.untyped_fp8, error));
-    TRY(prepare_kernel(choice.attention.kernel, device, error));
     TRY(prepare_kernel(merge_kernel(shape.value_columns), device, error));
-    choice.split = choose_split(shape, choice.attention, device->processors);
+    uint64_t partials = 0;
+    for (Way *way : {&choice.usual, &choice.quick}) {
+        if (!way->attention.kernel) continue;
+        TRY(prepare_kernel(way->attention.kernel, device, error));
+        way->split = choose_split(shape, way->attention, device->processors);
+        partials = std::max(partials, count_partials(shape, way->split));
+    }
     plan->workspace_bytes = plan->zeroed_bytes = 0;
     if (choice.quantizes_q) TRY(plan_quantizer(device, shape, plan, &choice, error));
     choice.offenders = reserve(plan, sizeof(Offenders));
@@ -139,7 +151,7 @@ dcd_code finish_plan(const device_info *device, const attention_shape &shape, Ch
     const uint64_t groups = shape.value_columns / PARTIAL_GROUP;
     const uint64_t partial_bytes =
         2 * shape.value_columns + divide_up<uint64_t>(groups * sizeof(PartialGroup), 16) * 16;
-    choice.partials = reserve(plan, count_partials(shape, choice.split) * partial_bytes);
+    choice.partials = reserve(plan, partials * partial_bytes);
     store_choice(plan, choice);
     return DCD_OK;
 }
@@ -162,22 +174,35 @@ int64_t q_span(const attention_args &args) {
            shape.key_columns * static_cast<int64_t>(dcd_dtype_size(args.q.dtype));
 }
 
+// The cache rows that the index tensor can name. A table that is wide enough for a model's whole
+// context says nothing about them. A wrong guess then costs least where there are few query rows.
+int64_t likely_rows(const attention_args &args) {
+    constexpr int WHOLE_CONTEXT = 1 << 17, USUAL_LENGTH = 1024, FEW_QUERY_ROWS = 32;
+    const attention_shape &shape = args.shape;
+    if (shape.addressing == KV_TOPK) return int64_t{shape.tokens} * args.index_entries;
+    const int64_t rows = int64_t{args.index_entries} * args.cache.page_size;
+    if (shape.addressing == KV_CSR) return rows;
+    const bool guess = rows > WHOLE_CONTEXT && usual_rows(shape) <= FEW_QUERY_ROWS;
+    return shape.batch * (guess ? USUAL_LENGTH : rows);
+}
+
 bool is_settled(const attention_args &args, uint32_t constants) {
     const auto stays = [&](const operand &tensor, int number) {
         return tensor.dtype == DCD_NO_DTYPE || (constants >> number & 1);
     };
     return stays(args.qo_indptr, args.number.qo_indptr) &&
-           stays(args.kv_indptr, args.number.kv_indptr) && stays(args.kv_lens, args.number.kv_lens);
+           stays(args.kv_indptr, args.number.kv_indptr) &&
+           stays(args.kv_lens, args.number.kv_lens) && stays(args.index, args.number.index);
 }
 
-Params make_params(const Choice &choice, const attention_args &args, const op_context &context) {
+Params make_params(const Choice &choice, const Way &way, const attention_args &args,
+                   const op_context &context) {
     char *workspace = static_cast<char *>(context.workspace);
-    Params p = {args, choice.split};
+    Params p = {args, way.split};
     p.by_page_size = Divisor::of(std::max(args.cache.page_size, 1));
     p.by_heads = Divisor::of(args.shape.heads);
     p.by_teams = Divisor::of(p.split.teams);
     p.by_team_rows = Divisor::of(p.split.team_rows);
-    p.early_rows = choice.early_rows;
     p.settled = is_settled(args, context.constants);
     p.inverse_cap = args.shape.capped ? LN_2 / args.logit_cap : 0;
     p.index_share = share_among(index_span(args), p.split.teams);
@@ -194,15 +219,21 @@ dcd_code launch_decode(const op_plan *plan, const op_args *op, const op_context 
     const auto choice = load_choice<Choice>(plan);
     attention_args args = op->mla_decode; // gqa_decode's too
     if (choice.quantizes_q) TRY(quantize_q(choice, *context, &args, error));
-    const Params p = make_params(choice, args, *context);
-    const AttentionKernel &attention = choice.attention;
+    const Way &way = choice.quick.attention.kernel && likely_rows(args) <= choice.few_rows
+                         ? choice.quick
+                         : choice.usual;
+    const Params p = make_params(choice, way, args, *context);
+    const AttentionKernel &attention = way.attention;
     const dim3 grid(p.split.members, p.split.teams);
+    const int columns = args.shape.value_columns;
+    const int merge_threads =
+        attention.block_rows > 16 ? most_merge_threads(columns) : MERGE_THREADS;
     const size_t shared_bytes = attention.shared_bytes;
     TRY(launch_kernel(attention.kernel, {grid, dim3(attention.threads), shared_bytes, 1, true},
                       context->stream, error, p));
-    return launch_kernel(merge_kernel(args.shape.value_columns),
-                         {grid, MERGE_THREADS, choice.merge_padding, 1, true}, context->stream,
-                         error, p);
+    return launch_kernel(merge_kernel(columns),
+                         {grid, dim3(merge_threads), size_t(way.merge_padding), 1, true},
+                         context->stream, error, p);
 }
 
 } // namespace

@@ -117,6 +117,10 @@ struct Piece {
         return at < uint32_t(count) ? list.locate(p, begin + at, entry) : CacheRow{-1, 0};
     }
 
+    DEVICE CacheRow peek(const Params &p, uint32_t at, int entry) const {
+        return at < uint32_t(count) ? RowList::peek(p, begin + at, entry) : CacheRow{-1, 0};
+    }
+
     // How many of this piece's cache rows its query row i sees. With the causal mask, the piece's
     // last row sees them all, or else the piece has one cache row, which nobody sees.
     DEVICE int visible(const Params &p, int i) const {

@@ -336,8 +336,7 @@ __global__ void __maxnreg__(LAUNCH_REGISTERS) mla_narrow(const __grid_constant__
     extern __shared__ __align__(128) char memory[];
     auto &s = *reinterpret_cast<NarrowShared<Format> *>(memory);
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_SIZE, 0);
-    if (threadIdx.x == 0) s.init_barriers();
-    open_with_head_start(p, s.schedule, s.head_start);
+    open_in_groups(p, s);
     if (warp >= COMPUTE_WARPS) {
         shrink_registers<LOAD_REGISTERS>();
         load(p, s, warp - COMPUTE_WARPS);
