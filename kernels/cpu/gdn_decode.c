@@ -103,19 +103,23 @@ static int read_log(const cpu_call *call, int64_t number, int64_t head) {
     return entries;
 }
 
-/* Puts `count` of the request's tokens after the first `entries`, and ends the log there. */
-static void write_log(const gdn_decode_args *args, const gdn_request *request, int64_t head,
-                      int entries, int count) {
+static void end_log(const gdn_decode_args *args, int32_t slot, int64_t head, int entries, int added) {
+    const uint32_t counts = log_counts(entries, added, args->requests.drafts);
+    memcpy(log_at(args, slot, head, LOG_NOTES, LOG_KEPT), &counts, sizeof counts);
+}
+
+/* Puts `count` tokens of the call after the first `entries`. */
+static void append_to_log(const gdn_decode_args *args, int32_t slot, int64_t head, int entries,
+                          int32_t first, int count) {
     for (int t = 0; t < count; t++) {
-        const token_codes from = in_call(args, request->first_token + t, head);
-        const token_codes to = in_log(args, request->source, head, entries + t);
+        const token_codes from = in_call(args, first + t, head);
+        const token_codes to = in_log(args, slot, head, entries + t);
         memcpy(to.k, from.k, HEAD_BYTES);
         memcpy(to.v, from.v, HEAD_BYTES);
         memcpy(to.a, from.a, sizeof(uint16_t));
         memcpy(to.b, from.b, sizeof(uint16_t));
     }
-    const uint32_t counts = log_counts(entries, count, args->requests.drafts);
-    memcpy(log_at(args, request->source, head, LOG_NOTES, LOG_KEPT), &counts, sizeof counts);
+    end_log(args, slot, head, entries, count);
 }
 
 static void step_head(const void *context, int64_t item) {
@@ -141,21 +145,25 @@ static void step_head(const void *context, int64_t item) {
         load_token(args, in_log(args, request->source, head, entry), head, &in);
         apply_delta_rule(state, &in, o);
     }
-    const bool logs = args->shape.logs && request->tokens <= LOG_TOKENS;
-    if (logs && entries + request->tokens > LOG_TOKENS) {
-        store_state(args, request->source, head, state);
-        entries = 0;
-    }
 
     for (int32_t t = 0; t < request->tokens; t++) {
+        if (args->shape.logs && t % LOG_TOKENS == 0) {
+            const int count = MIN(request->tokens - t, LOG_TOKENS);
+            if (entries + count > LOG_TOKENS) {
+                store_state(args, request->source, head, state);
+                entries = 0;
+            }
+            append_to_log(args, request->source, head, entries, request->first_token + t, count);
+            entries += count;
+        }
         load_token(args, in_call(args, request->first_token + t, head), head, &in);
         apply_delta_rule(state, &in, o);
         store_gated_norm(args, request->first_token + t, head, o);
         if (args->requests.slot_for_each) store_state(args, request->destinations[t], head, state);
     }
-    if (!logs && !args->requests.slot_for_each) store_state(args, request->source, head, state);
-    if (present(&args->log))
-        write_log(args, request, head, logs ? entries : 0, logs ? request->tokens : 0);
+    if (args->shape.logs || args->requests.slot_for_each) return;
+    store_state(args, request->source, head, state);
+    if (present(&args->log)) end_log(args, request->source, head, 0, 0);
 }
 
 static void run_decode(const cpu_call *original) {

@@ -101,6 +101,10 @@ DEVICE void cluster_arrive_relaxed() {
     asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+// Both in one, and it orders memory.
+DEVICE void cluster_sync() {
+    asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
 
 // The same shared-memory location in block `rank` of the cluster.
 DEVICE uint32_t address_in_block(const void *pointer, int rank) {
@@ -109,6 +113,10 @@ DEVICE uint32_t address_in_block(const void *pointer, int rank) {
         : "=r"(address)
         : "r"(shared_address(pointer)), "r"(rank));
     return address;
+}
+
+DEVICE void store_in_block(uint32_t address, int value) {
+    asm volatile("st.shared::cluster.s32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
 // Stores into a block of the cluster, and counts 4 bytes on that block's barrier.

@@ -5,38 +5,22 @@
 // them. For a row with filters, the blocks also note each group's highest logit and score. The last
 // block then reads again only the groups that can matter:
 //
-//   top_k   is a floor under the logits, found by counting. min_p is a floor too.
+//   top_k   usually leaves so few that the block sorts them. If not, it is a floor under the logits,
+//           found by counting. min_p is a floor too.
 //   top_p   is put to the best token above the floor: if the tokens above it weigh too much, the
 //           floor rises past it. The best that passes is the best of all that would.
-#include "kernels/gpu/sample_row.cuh"
+#include "kernels/gpu/sample_groups.cuh"
 
+#ifndef PER_SM
+#define PER_SM 2
+#endif
 namespace sample {
-
-// The sum of 2^(rate * (value - peak)).
-struct Mass {
-    float peak, sum;
-};
-
-struct Summary {
-    uint64_t best;
-    Mass raw, adjusted;
-};
-
-// What a block leaves in the workspace. The arrays hold a rank for each group.
-struct Notes {
-    Summary summary;
-    uint32_t peaks[THREADS], scores[THREADS], raw_peaks[THREADS];
-};
 
 struct Call : sample_args {
     uint32_t *arrivals; // for each row; they wrap to 0
     Notes *notes;
     uint64_t *fault;
 };
-
-DEVICE float weight_of(float value, float peak, float rate) {
-    return value > -INFINITY ? fast_exp2((value - peak) * rate) : 0;
-}
 
 DEVICE float peak_of(const Group &values) {
     float peak = -INFINITY;
@@ -62,7 +46,8 @@ DEVICE void summarise(const Row &row, Group &values, Notes &notes) {
     if (settings.flags & SAMPLE_WANTS_LOGPROB) summary.raw = chunk_mass(values, LOG2_E);
     row.adjust(chunk, values);
     const float peak = peak_of(values);
-    if (settings.temperature > 0) {
+    const bool scores = settings.temperature > 0 && settings.top_k == 0;
+    if (scores) {
 #pragma unroll
         for (int i = 0; i < GROUP; i++)
             summary.best = max(summary.best, row.scored(values[i], token_in(chunk, i)));
@@ -74,7 +59,7 @@ DEVICE void summarise(const Row &row, Group &values, Notes &notes) {
     }
     if (is_filtered(&settings)) {
         notes.peaks[threadIdx.x] = float_to_rank(peak);
-        notes.scores[threadIdx.x] = summary.best >> 32;
+        notes.scores[threadIdx.x] = scores ? summary.best >> 32 : UINT32_MAX - 1;
     }
     if (settings.top_p > 0 && settings.top_k == 0)
         summary.adjusted = chunk_mass(values, LOG2_E / settings.temperature);
@@ -82,120 +67,49 @@ DEVICE void summarise(const Row &row, Group &values, Notes &notes) {
     if (threadIdx.x == 0) notes.summary = summary;
 }
 
-// A whole row in its last block, where thread t has group t of every chunk. RAW: the logits as
-// they came, with no bias, penalty or mask.
-template <bool RAW> struct Groups {
-    const Row &row;
-    const Notes *notes;
-
-    DEVICE uint32_t peak(int chunk) const {
-        return (RAW ? notes[chunk].raw_peaks : notes[chunk].peaks)[threadIdx.x];
-    }
-
-    DEVICE uint32_t own_peak() const {
-        uint32_t found = 0;
-#pragma unroll 8
-        for (int chunk = 0; chunk < static_cast<int>(gridDim.x); chunk++)
-            found = max(found, peak(chunk));
-        return found;
-    }
-
-    DEVICE Mass mass(float rate) const {
-        const auto of_chunk = [&](unsigned chunk) {
-            return RAW ? notes[chunk].summary.raw : notes[chunk].summary.adjusted;
-        };
-        float top = -INFINITY, sum = 0;
-        for (unsigned chunk = threadIdx.x; chunk < gridDim.x; chunk += THREADS)
-            top = fmaxf(top, of_chunk(chunk).peak);
-        top = block_max(top);
-        for (unsigned chunk = threadIdx.x; chunk < gridDim.x; chunk += THREADS)
-            sum += of_chunk(chunk).sum * weight_of(of_chunk(chunk).peak, top, rate);
-        return {top, block_sum(sum)};
-    }
-
-    // Calls visit(logit, token) for the thread's logits from `floor` up, in the chunks that are
-    // `wanted`. A warp's threads go through their chunks side by side.
-    template <class Wanted, class Visit>
-    DEVICE void each(uint32_t floor, Wanted wanted, Visit visit) const {
-        const int chunks = gridDim.x;
-#pragma unroll 1
-        for (int base = 0; base < chunks; base += 32) {
-            uint32_t chosen = 0;
-#pragma unroll 8
-            for (int i = 0; i < 32; i++) {
-                const int chunk = min(base + i, chunks - 1);
-                const bool high = peak(chunk) >= floor, asked = wanted(chunk);
-                if (high && asked && base + i < chunks) chosen |= 1U << i;
-            }
-#pragma unroll 1
-            while (chosen) {
-                const int i = 31 - __clz(chosen), chunk = base + i;
-                chosen ^= 1U << i;
-                Group values;
-                row.load(chunk, values);
-                if (!RAW) row.adjust(chunk, values);
-#pragma unroll
-                for (int j = 0; j < GROUP; j++)
-                    if (float_to_rank(values[j]) >= floor && token_in(chunk, j) < row.vocabulary)
-                        visit(values[j], token_in(chunk, j));
-            }
-        }
-    }
-    template <class Visit> DEVICE void each(uint32_t floor, Visit visit) const {
-        each(
-            floor, [](int) { return true; }, visit);
-    }
-
-    // At least k logits reach this, since k threads' do.
-    static DEVICE uint32_t floor_of_top(int k, uint32_t own) {
-        return k > THREADS ? LOWEST_FINITE : kth_largest(k, [&](auto visit) { visit(own); });
-    }
-};
-
-// The best score from `floor` up. Each thread tries its most promising group, and then those that
-// could beat the block's best.
-DEVICE uint64_t best_above(const Groups<false> &groups, uint32_t floor) {
-    const auto score = [&](int chunk) { return groups.notes[chunk].scores[threadIdx.x]; };
-    uint32_t least = 0;
-#pragma unroll 8
-    for (int chunk = 0; chunk < static_cast<int>(gridDim.x); chunk++)
-        least = max(least, groups.peak(chunk) >= floor ? score(chunk) : 0);
-    uint32_t most = UINT32_MAX;
-    uint64_t best = 0;
-#pragma unroll 1
-    for (int round = 0; round < 2; round++) {
-        groups.each(
-            floor, [&](int chunk) { return score(chunk) >= least && score(chunk) < most; },
-            [&](float z, int token) { best = max(best, groups.row.scored(z, token)); });
-        best = block_max(best);
-        most = least;
-        least = best >> 32;
-    }
-    return best;
+// The list holds the top k, and all that equal the k-th.
+DEVICE uint64_t best_of_list(const Row &row, const Shortlist &list, int count) {
+    __shared__ float weights[THREADS];
+    const sampling &settings = row.settings;
+    const int thread = threadIdx.x;
+    if (count == 0) return 0;
+    const uint64_t own = list.sorted[min(thread, count - 1)];
+    const bool kept =
+        thread < count && own >> 32 >= list.sorted[min(settings.top_k, count) - 1] >> 32;
+    const float weight =
+        weight_of(score_of(own), score_of(list.sorted[0]), LOG2_E / settings.temperature);
+    weights[thread] = weight;
+    const float total = block_sum(kept ? weight : 0);
+    float above = 0;
+    for (int i = 0; kept && i < thread; i++) above += list.sorted[i] >> 32 > own >> 32 ? weights[i] : 0;
+    const bool passes =
+        kept && weight >= settings.min_p && (settings.top_p == 0 || above < settings.top_p * total);
+    return block_max(passes ? row.scored(score_of(own), token_of(own)) : 0);
 }
 
-// `best` is the best of the whole row.
-DEVICE uint64_t best_of_filtered(const Groups<false> &groups, uint64_t best) {
+// Without top_k, `best` is the best of the whole row.
+DEVICE uint64_t best_of_filtered(const Groups<false> &groups, Shortlist &list, uint64_t best) {
     // A round halves the weight above the floor, on average, unless the logits change under it.
     constexpr int MOST_ROUNDS = 200;
     const Row &row = groups.row;
     const sampling &settings = row.settings;
     const float rate = LOG2_E / settings.temperature;
-    const uint32_t own = groups.own_peak();
-    const float top = rank_to_float(block_max(own));
+    uint32_t floor = LOWEST_FINITE;
+    if (settings.top_k > 0) {
+        const uint32_t bound = groups.floor_of_top(settings.top_k);
+        const int count = groups.list(bound, list);
+        if (count <= THREADS) return best_of_list(row, list, count);
+        floor = kth_largest(settings.top_k, [&](auto visit) {
+            groups.each(bound, [&](float z, int) { visit(float_to_rank(z)); });
+        });
+    }
+
+    const float top = rank_to_float(block_max(groups.own_peak()));
     const auto mass_above = [&](uint32_t floor) {
         float sum = 0;
         groups.each(floor, [&](float z, int) { sum += weight_of(z, top, rate); });
         return block_sum(sum);
     };
-
-    uint32_t floor = LOWEST_FINITE;
-    if (settings.top_k > 0) {
-        const uint32_t bound = groups.floor_of_top(settings.top_k, own);
-        floor = kth_largest(settings.top_k, [&](auto visit) {
-            groups.each(bound, [&](float z, int) { visit(float_to_rank(z)); });
-        });
-    }
     float total = 0;
     if (settings.top_p > 0) total = settings.top_k > 0 ? mass_above(floor) : groups.mass(rate).sum;
     if (settings.min_p > 0)
@@ -205,7 +119,7 @@ DEVICE uint64_t best_of_filtered(const Groups<false> &groups, uint64_t best) {
     for (int round = 0; round < MOST_ROUNDS && outcome_of(best) >= 0; round++) {
         const int token = min(token_of(best), row.vocabulary - 1);
         const uint32_t rank = block_max(float_to_rank(row.adjusted(row.logits[token], token)));
-        if (rank >= floor) {
+        if (rank >= floor && (round > 0 || settings.top_k == 0)) {
             if (settings.top_p == 0 || mass_above(rank + 1) < settings.top_p * total) return best;
             floor = rank + 1;
         }
@@ -215,8 +129,12 @@ DEVICE uint64_t best_of_filtered(const Groups<false> &groups, uint64_t best) {
 }
 
 // Thread i gets the i-th highest logit and its token, or 0.
-DEVICE uint64_t rank_top(const Groups<true> &groups) {
-    const uint32_t floor = groups.floor_of_top(SAMPLE_TOP_COUNT, groups.own_peak());
+DEVICE uint64_t rank_top(const Groups<true> &groups, Shortlist &list) {
+    const uint32_t floor = groups.floor_of_top(SAMPLE_TOP_COUNT);
+    const int count = groups.list(floor, list);
+    if (count <= THREADS) return static_cast<int>(threadIdx.x) < count ? list.sorted[threadIdx.x] : 0;
+
+    // Many are equal.
     uint64_t last = UINT64_MAX, next = last, own = 0;
 #pragma unroll 1
     for (int place = 0; place < SAMPLE_TOP_COUNT && last > 0; place++) {
@@ -236,13 +154,13 @@ template <class T> DEVICE void put(const operand &tensor, int row, int column, T
     if (tensor.dtype) reinterpret_cast<T *>(tensor.data + row * tensor.stride[0])[column] = value;
 }
 
-DEVICE int choose(const Call &call, const Row &row, const Notes *notes) {
+DEVICE int choose(const Call &call, const Row &row, const Notes *notes, Shortlist &list) {
     uint64_t best = 0;
     for (unsigned chunk = threadIdx.x; chunk < gridDim.x; chunk += THREADS)
         best = max(best, notes[chunk].summary.best);
     best = block_max(best);
     if (outcome_of(best) >= 0 && is_filtered(&row.settings))
-        best = best_of_filtered({row, notes}, best);
+        best = best_of_filtered({row, notes}, list, best);
     const int token = outcome_of(best);
     if (token >= 0) return row.given >= 0 ? row.given : min(token, row.vocabulary - 1);
     if (call.strict) report_bad_index(call.fault, SAMPLE_TOKENS, blockIdx.y, token);
@@ -250,13 +168,14 @@ DEVICE int choose(const Call &call, const Row &row, const Notes *notes) {
 }
 
 DEVICE void finish(const Call &call, const Row &row, const Notes *notes) {
+    __shared__ Shortlist list;
     const int index = blockIdx.y;
-    const int token = row.failure ? row.failure : choose(call, row, notes);
+    const int token = row.failure ? row.failure : choose(call, row, notes, list);
     const uint32_t flags = token >= 0 ? row.settings.flags : 0;
     const Groups<true> raw = {row, notes};
     const Mass mass = flags & SAMPLE_WANTS_LOGPROB ? raw.mass(LOG2_E) : Mass{0, 1};
     const auto logprob = [&](float logit) { return logit - mass.peak - logf(mass.sum); };
-    const uint64_t top = flags & SAMPLE_WANTS_TOP ? rank_top(raw) : 0;
+    const uint64_t top = flags & SAMPLE_WANTS_TOP ? rank_top(raw, list) : 0;
     if (threadIdx.x < SAMPLE_TOP_COUNT) {
         put(call.top_tokens, index, threadIdx.x, top ? token_of(top) : -1);
         put(call.top_logprobs, index, threadIdx.x, top ? logprob(score_of(top)) : -INFINITY);
@@ -269,7 +188,7 @@ DEVICE void finish(const Call &call, const Row &row, const Notes *notes) {
     if (row.counts && token >= 0) atomicAdd(&row.counts[token], 1);
 }
 
-static __global__ void __launch_bounds__(THREADS, 2)
+static __global__ void __launch_bounds__(THREADS, PER_SM)
     sample_rows(const __grid_constant__ Call parameters) {
     __shared__ Row row;
     const Call &call = hold_parameters(parameters);

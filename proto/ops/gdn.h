@@ -85,8 +85,8 @@ typedef struct gdn_decode_shape {
     int32_t key_heads, value_heads, batch, width;
     int32_t tokens; /* T, or 0 with a slot for each token */
     gdn_activation activation;
-    bool drafts, convolves;
-    bool logs; /* there is a log, and requests of up to LOG_TOKENS tokens leave them there */
+    bool convolves;
+    bool logs; /* there is a log, and the call's tokens stay in it */
 } gdn_decode_shape;
 
 typedef struct gdn_decode_args {

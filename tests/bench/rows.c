@@ -111,7 +111,7 @@ static const bench_row rows[] = {
     SAMPLE("plain/b1",     1,   8,  1,  1),
     SAMPLE("filtered/b1",  1,   38, 1,  0.7F, 20, 0.8F, 0, 1.5F),
     SAMPLE("filtered/b32", 2,   38, 32, 0.7F, 20, 0.8F, 0, 1.5F),
-    SAMPLE("top_p/b1",     1,   38, 1,  1, 0, 0.9F),
+    SAMPLE("top_p/b1",     1,   70, 1,  1, 0, 0.9F),
     SAMPLE("top_20/b1",    1,   38, 1,  0, 0, 0, 0, 0, 0, 0, SAMPLE_WANTS_TOP),
 };
 /* clang-format on */

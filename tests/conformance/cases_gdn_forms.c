@@ -16,7 +16,7 @@ typedef struct named_problem {
 static const named_problem PASSES[] = {
     {"one_token", SMALL, {LENGTHS(1)}},
     {"decoding", SMALL, {LENGTHS(1, 0, 3, 0, 1, 0, 0), .unowned = 1}},
-    {"short", SMALL, {LENGTHS(2, 7)}},
+    {"short", SMALL, {LENGTHS(2, 7, 8)}},
     {"mixed", SMALL, {LENGTHS(1, 17, 0, 16, 35), .unowned = 3}},
     {"prompt_among_padding", LARGE, {40, .lengths = (const int[40]){0, 1, 37}}},
     {"prompts", LARGE, {LENGTHS(17, 17, 17, 33, 31, 32, 129, 1, 400), .unowned = 150}},
@@ -147,6 +147,7 @@ static void logs(trial *t) {
     const named_problem problems[] = {
         {"single_tokens", SMALL, {LENGTHS(1, 1, 1, 1, 0), .logged = INTS(0, 7, 15, 16, 3)}},
         {"prompts", SMALL, {LENGTHS(16, 16, 17, 40, 5), .logged = INTS(0, 1, 16, 0, 12)}},
+        {"long_among_padding", SMALL, {40, .lengths = (const int[40]){1, 35, 3}, .logged = (const int[40]){2, 5, 14}}},
         {"drafts/s4", SMALL, {LENGTHS(4, 4, 2, 4), .width = 4, .logged = INTS(0, 12, 15, 13)}},
         {"drafts/s16", LARGE, {LENGTHS(16, 16, 9, 1), .width = 16, .logged = INTS(0, 16, 7, 15)}},
         {"convolved", SMALL, {LENGTHS(1, 1, 1), .logged = INTS(16, 0, 2), .convolves = true}},
@@ -201,6 +202,7 @@ static void bad_indices(trial *t) {
          SMALL,
          {LENGTHS(1, 1, 1), .state = DCD_F32, .convolves = true}},
         {"gdn_decode/plain/f32", LARGE, {LENGTHS(1, 20, 2), .state = DCD_F32, .value_heads = 1}},
+        {"gdn_decode/log/decoding", LARGE, {LENGTHS(1, 1, 1), .state = DCD_F32, .logged = INTS(16, 3, 0), .convolves = true}},
         {"gdn_decode/log/f32",
          SMALL,
          {LENGTHS(1, 18, 2), .state = DCD_F32, .value_heads = 1, .logged = INTS(16, 3, 0),

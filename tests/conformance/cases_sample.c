@@ -78,7 +78,7 @@ static op_call build(trial *t, int batch, int vocabulary, double deviation) {
 }
 
 static void shapes(trial *t) {
-    static const int sizes[][3] = {{1, 1, 3},      {7, 7, 3},      {12, 1001, 3},   {5, 8193, 1},
+    static const int sizes[][3] = {{1, 1, 3},      {7, 7, 3},      {12, 1001, 3},   {7, 8193, 1},
                                    {48, 20000, 3}, {12, 50257, 0}, {12, 248320, 4}, {12, 248320, 1},
                                    {5, 300000, 2}, {600, 300, 2}}; /* B, V, deviation */
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {

@@ -311,19 +311,20 @@ static void decode_head(const void *shared, int64_t unit) {
     const view log = view_of(b->w, GDN_LOG, 4);
     int fault;
     int64_t entries = count_entries(b, r, head, &fault);
-    const bool logs = log.dtype && r->count <= 16 &&
-                      (b->drafts || (double)b->size >= b->w->call->options[GDN_LOG_BATCH]);
+    const bool decodes = b->tokens <= b->size && (double)b->size >= b->w->call->options[GDN_LOG_BATCH];
+    const bool logs = log.dtype && entries >= 0 && (b->drafts || decodes);
+    /* Each piece of 16 tokens overflows the log of the one before, so only the last counts. */
+    const int64_t last_piece = (r->count - 1) / 16 * 16;
+    const bool overflows = entries + r->count > 16;
     double *state = allocate(STATE_VALUES, sizeof *state);
     for (int64_t i = 0; i < GDN_HEAD; i++)
         ref_get_row(b->state.dtype, view_at(&b->state, r->source, head, i), GDN_HEAD,
                     state + i * GDN_HEAD);
     replay(b, r, head, entries, state);
-    if (logs && entries + r->count > 16) {
-        emit_state(b, r, r->source, head, state);
-        entries = 0;
-    }
+    if (logs && overflows) entries = 0;
 
     for (int64_t t = 0; t < r->count; t++) {
+        if (logs && overflows && t == last_piece) emit_state(b, r, r->source, head, state);
         const inputs in = token_inputs(b, r->begin + t, head);
         double o[GDN_HEAD] = {0};
         if (entries >= 0) recur(b, in, head, state, o);
@@ -331,16 +332,17 @@ static void decode_head(const void *shared, int64_t unit) {
         emit(b->w, row_in(&b->out, view_at(&b->out, r->begin + t, head, 0), GDN_HEAD,
                           r->entangled ? NULL : o));
         if (b->slot_for_each) emit_state(b, r, r->destinations[t], head, state);
-        if (!logs || entries < 0) continue;
-        emit_to_log(b, r, head, entries + t, 0, GDN_HEAD, in.k);
-        emit_to_log(b, r, head, 16 + entries + t, 0, GDN_HEAD, in.v);
-        emit_to_log(b, r, head, 32, entries + t, 1, &in.a);
-        emit_to_log(b, r, head, 32, 16 + entries + t, 1, &in.b);
+        if (!logs || t + 16 < r->count) continue;
+        const int64_t entry = entries + t % 16;
+        emit_to_log(b, r, head, entry, 0, GDN_HEAD, in.k);
+        emit_to_log(b, r, head, 16 + entry, 0, GDN_HEAD, in.v);
+        emit_to_log(b, r, head, 32, entry, 1, &in.a);
+        emit_to_log(b, r, head, 32, 16 + entry, 1, &in.b);
     }
     if (entries >= 0 && !b->slot_for_each && (!logs || r->entangled))
         emit_state(b, r, r->source, head, state);
     const double drafts = b->drafts ? (double)r->count : 0;
-    const double counts[] = {logs ? (double)(entries + r->count) - drafts : 0, drafts};
+    const double counts[] = {logs ? (double)(entries + r->count - last_piece) - drafts : 0, drafts};
     if (log.dtype && entries >= 0) emit_to_log(b, r, head, 32, 32, 2, counts);
     for (int64_t row = 0; log.dtype && r->entangled && row <= 32; row++)
         emit(b->w, row_in(&log, view_at(&log, r->source, head, row), GDN_HEAD, NULL));

@@ -1,51 +1,65 @@
 // gdn_decode's plan: which kernels a shape gets, and what they keep in the workspace.
-#include "kernels/gpu/gdn/chunks.cuh"
+//
+//   tokens that stay in a log    [convolve] decode_logged
+//   a call that may have prompts decode_tokens [convolve_prompts] prepare_prompts run_prompts
+//   any other                    decode_tokens
 #include "kernels/gpu/gdn/conv.cuh"
+#include "kernels/gpu/gdn/logged.cuh"
+#include "kernels/gpu/gdn/prompts.cuh"
 #include "kernels/gpu/gdn/tokens.cuh"
 
+#ifndef SPLITS
+#define SPLITS true
+#endif
 namespace gdn {
 namespace {
 
-// Offsets in the workspace, which begins with the counters of `readers`.
+using Kernel = void (*)(Decode);
+
 struct Choice {
-    void (*kernel)(Decode);
-    bool chunked;
-    int mixer_count; // for each head
+    Kernel first, prompts; // the second may be null
+    unsigned split;
+    // Offsets in the workspace, which begins with the counters of `readers`.
     uint64_t verdict, convolved, mixers;
 };
 
+template <bool F32> Choice choose(const device_info &device, const gdn_decode_shape &shape) {
+    if (shape.logs) return {logged::decode_logged<F32>, nullptr, 1};
+    const bool prompts = shape.tokens > shape.batch && shape.tokens > prompts::SHORT;
+    const Kernel second = prompts ? prompts::run_prompts<F32> : nullptr;
+    if (SPLITS && 2 * shape.batch * shape.value_heads <= device.processors)
+        return {tokens::decode_tokens<F32, MOST_SPLIT>, second, MOST_SPLIT};
+    return {tokens::decode_tokens<F32, 1>, second, 1};
+}
+
 dcd_code plan(const device_info *device, const op_shape *all, op_plan *plan, dcd_error *error) {
     const gdn_decode_shape &shape = all->gdn_decode;
-    const bool f32 = shape.state_dtype == DCD_F32, several = shape.tokens > shape.batch;
-    Choice choice = {};
-    choice.chunked = shape.logs || several;
-    if (choice.chunked)
-        choice.kernel = f32 ? chunks::decode_chunks<true> : chunks::decode_chunks<false>;
-    else
-        choice.kernel = f32 ? tokens::decode_tokens<true> : tokens::decode_tokens<false>;
-    if (several && shape.tokens > SIDE && !shape.drafts)
-        choice.mixer_count = chunks::first_mixers(shape.batch, shape.tokens);
+    Choice choice = (shape.state_dtype == DCD_F32 ? choose<true> : choose<false>)(*device, shape);
+    const bool counts = shape.convolves && !shape.logs && shape.value_heads > shape.key_heads;
+    const bool convolves_apart = shape.convolves && (shape.logs || choice.prompts);
+    const uint64_t mixers = choice.prompts ? prompts::first_mixers(shape.batch, shape.tokens) : 0;
 
     TRY(plan_batch(device, shape.batch, plan, error));
-    const uint64_t verdict_bytes = plan->workspace_bytes;
     uint64_t used = 0;
     const auto reserve = [&](uint64_t bytes) {
         const uint64_t start = used;
         used += divide_up<uint64_t>(bytes, 256) * 256;
         return start;
     };
-    const bool counts = shape.convolves && !choice.chunked && shape.value_heads > shape.key_heads;
     reserve(counts ? sizeof(uint32_t) * shape.batch * shape.key_heads : 0);
-    plan->zeroed_bytes = choice.verdict = reserve(verdict_bytes);
-    const uint64_t row_bytes = sizeof(uint16_t) * gdn_channels(&shape);
-    choice.convolved = reserve(shape.convolves && choice.chunked ? row_bytes * shape.tokens : 0);
-    choice.mixers = reserve(sizeof(Mixers) * choice.mixer_count * shape.value_heads);
+    plan->zeroed_bytes = choice.verdict = reserve(plan->workspace_bytes);
+    choice.convolved =
+        reserve(convolves_apart ? sizeof(uint16_t) * gdn_channels(&shape) * shape.tokens : 0);
+    choice.mixers = reserve(sizeof(Mixers) * mixers * shape.value_heads);
     plan->workspace_bytes = used;
     store_choice(plan, choice);
 
-    if (shape.convolves && choice.chunked) TRY(prepare_conv(device, error));
-    if (choice.mixer_count) TRY(prepare_kernel(chunks::prepare_prompts, device, error));
-    return prepare_kernel(choice.kernel, device, error);
+    if (convolves_apart) TRY(prepare_conv(device, error));
+    if (choice.prompts) {
+        TRY(prepare_kernel(prompts::prepare_prompts, device, error));
+        TRY(prepare_kernel(choice.prompts, device, error));
+    }
+    return prepare_kernel(choice.first, device, error);
 }
 
 dcd_code launch(const op_plan *plan, const op_args *all, const op_context *context,
@@ -56,24 +70,28 @@ dcd_code launch(const op_plan *plan, const op_args *all, const op_context *conte
     char *workspace = static_cast<char *>(context->workspace);
     Decode call;
     TRY(start_decode(args, context, workspace + choice.verdict, &call, error));
-    if (plan->zeroed_bytes) call.readers = reinterpret_cast<uint32_t *>(workspace);
+    call.longest = choice.prompts ? prompts::SHORT : MAX_TOKENS;
+    call.readers = plan->zeroed_bytes ? reinterpret_cast<uint32_t *>(workspace) : nullptr;
+    call.mixers = reinterpret_cast<Mixers *>(workspace + choice.mixers);
 
-    if (shape.convolves && choice.chunked) {
+    const auto convolve = [&] {
+        if (!shape.convolves) return DCD_OK;
         const gdn_conv_args conv = gdn_conv_of(&args, workspace + choice.convolved);
-        TRY(launch_conv(conv, call.batch, call.early_weights, context->stream, error));
         call.qkv = conv.out;
-        call.filter = {};
-    }
-    const auto start = [&](auto kernel, dim3 grid, unsigned threads) {
-        return launch_kernel(kernel, {grid, threads, 0, 1, true}, context->stream, error, call);
+        return launch_conv(conv, call.batch, {call.longest, shape.logs, call.early_weights},
+                           context->stream, error);
     };
-    if (choice.mixer_count) {
-        call.mixers = reinterpret_cast<Mixers *>(workspace + choice.mixers);
-        TRY(start(chunks::prepare_prompts, dim3(choice.mixer_count, shape.value_heads),
-                  CHUNK_THREADS));
-    }
-    return start(choice.kernel, dim3(shape.value_heads, shape.batch),
-                 choice.chunked ? CHUNK_THREADS : tokens::THREADS);
+    const auto start = [&](Kernel kernel, dim3 grid, unsigned threads, unsigned cluster) {
+        return launch_kernel(kernel, {grid, threads, 0, cluster, true}, context->stream, error, call);
+    };
+    if (shape.logs) TRY(convolve());
+    TRY(start(choice.first, dim3(choice.split * shape.value_heads, shape.batch), ROW_THREADS,
+              choice.split));
+    if (!choice.prompts) return DCD_OK;
+    TRY(convolve());
+    const dim3 chunks(prompts::first_mixers(shape.batch, shape.tokens), shape.value_heads);
+    TRY(start(prompts::prepare_prompts, chunks, CHUNK_THREADS, 1));
+    return start(choice.prompts, dim3(shape.value_heads, shape.batch), CHUNK_THREADS, 1);
 }
 
 } // namespace

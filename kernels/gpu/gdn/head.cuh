@@ -1,4 +1,4 @@
-// What gdn_decode's portable kernels have in common. In both, a block takes one value head of one
+// What gdn_decode's portable kernels have in common. In each, a block takes one value head of one
 // request, and holds its state in registers.
 #ifndef DECODED_KERNELS_GPU_GDN_HEAD_CUH
 #define DECODED_KERNELS_GPU_GDN_HEAD_CUH
@@ -17,17 +17,18 @@ struct Mixers;
 struct Decode {
     Batch batch;
     operand qkv, a, b, a_log, dt_bias, state, gate, norm_weight, out, log;
-    gdn_filter filter; // absent once another kernel has convolved `qkv`
+    gdn_filter filter; // for decode_tokens
     gdn_decode_shape shape;
     float scale, norm_eps;
     // What may be read before the previous kernel has ended: the weights; and with them the
     // indices, the states and the logs.
     bool early_weights, early_state;
+    int longest; // of the requests that decode_tokens runs
     uint32_t *readers; // for each request and key head; see tokens.cuh
-    Mixers *mixers;    // see chunks.cuh
+    Mixers *mixers;    // see prompts.cuh
 };
 
-// Fills all but `readers` and `mixers`. `verdict` is in the workspace.
+// Fills all before `longest`. `verdict` is in the workspace.
 static dcd_code start_decode(const gdn_decode_args &args, const op_context *context, void *verdict,
                              Decode *call, dcd_error *error) {
     *call = {{},           args.mixed_qkv, args.a,           args.b,           args.a_log,

@@ -14,13 +14,11 @@
 #ifndef DECODED_KERNELS_GPU_GDN_MIXERS_CUH
 #define DECODED_KERNELS_GPU_GDN_MIXERS_CUH
 
-#include "kernels/gpu/gdn/head.cuh"
 #include "kernels/gpu/gdn/tile.cuh"
 
 namespace gdn {
 
 constexpr int CHUNK_THREADS = GDN_HEAD / SIDE * WARP_SIZE, GATE_WARP = 3;
-static_assert(SIDE == LOG_TOKENS);
 
 // A value for each token and channel. The padding spreads the rows over the banks.
 using Vectors = uint16_t[SIDE][GDN_HEAD + 8];
@@ -30,11 +28,6 @@ struct alignas(16) Mixers {
     uint16_t to_state[3][SIDE][SIDE], to_output[3][SIDE][SIDE];
     float2 of_v[SIDE / 2], of_sk[SIDE / 2], of_sq[SIDE / 2];
     float decay;
-};
-
-// The bf16 codes of a token. Lane t of GATE_WARP has token t's.
-struct Gates {
-    uint16_t a, b;
 };
 
 using Square = float[SIDE][SIDE + 4];
@@ -82,9 +75,9 @@ DEVICE void invert(const Square &a, int j, Square &inverse) {
     for (int t = 0; t < SIDE; t++) inverse[t][j] = column[t];
 }
 
-// The whole block calls this, once it can see q and k. The caller's next barrier shows `mixers`.
-DEVICE void work_out(const Decode &call, const Decay &decay, const Vectors &q, const Vectors &k,
-                     Gates gates, int count, Mixers &mixers) {
+// The whole block calls this, once it can see q and k. Lane t of GATE_WARP has token t's decay and
+// beta in `gates`.
+DEVICE void work_out(const Vectors &q, const Vectors &k, float2 gates, float scale, Mixers &mixers) {
     __shared__ Scratch scratch;
     const int warp = threadIdx.x / WARP_SIZE;
     const int t = threadIdx.x / SIDE, j = threadIdx.x % SIDE;
@@ -92,15 +85,13 @@ DEVICE void work_out(const Decode &call, const Decay &decay, const Vectors &q, c
         Square &products = warp == 0 ? scratch.k_k : warp == 1 ? scratch.q_k : scratch.q_q;
         multiply_vectors(warp == 0 ? k : q, warp == 2 ? q : k, products);
     } else if (warp == GATE_WARP) {
-        const bool real = tile_lane() < count;
-        spread_decays(real ? decay.of(call, gates.a) : 1,
-                      real ? sigmoid(bf16_to_float(gates.b)) : 0, scratch);
+        spread_decays(gates.x, gates.y, scratch);
     }
     __syncthreads();
 
     if (t < SIDE) {
         const float k_scale = rsqrtf(scratch.k_k[t][t] + L2_NORM_EPS);
-        const float q_scale = rsqrtf(scratch.q_q[t][t] + L2_NORM_EPS) * call.scale;
+        const float q_scale = rsqrtf(scratch.q_q[t][t] + L2_NORM_EPS) * scale;
         const float of_v = scratch.beta[t] * k_scale;
         if (j < t) scratch.k_k[t][j] *= of_v * k_scale * scratch.decays[t][j];
         scratch.q_k[t][j] = j <= t ? scratch.q_k[t][j] * q_scale * scratch.decays[t][j] : 0;

@@ -1,8 +1,7 @@
-// gdn_decode one token at a time, shaped for the latency of a single one. Grid: (HV, requests).
-//
-//   the state    thread t holds rows t / 8, + 32, ... and of each the quads t % 8, + 8, ...
-//   a token      thread c convolves channel c of q and of k; thread 128 + c has that of v, and at
-//                the end writes that of the output.
+// gdn_decode one token at a time, shaped for the latency of a single one. Grid: (SPLIT * HV,
+// requests). SPLIT blocks share a head's rows, as rows.cuh lays them out, and the first of them
+// writes all but the state. Thread c convolves channel c of q and of k; thread 128 + c has that of
+// v, and at the end writes that of the output.
 //
 // Where the program allows, all but the token's own inputs is loaded while the previous kernel
 // still runs. A log is replayed as tokens without output, and left empty.
@@ -12,22 +11,16 @@
 #ifndef DECODED_KERNELS_GPU_GDN_TOKENS_CUH
 #define DECODED_KERNELS_GPU_GDN_TOKENS_CUH
 
+#include "kernels/gpu/gdn/exchange.cuh"
 #include "kernels/gpu/gdn/filter.cuh"
-#include "kernels/gpu/gdn/head.cuh"
 
 namespace gdn::tokens {
 
-constexpr int THREADS = 2 * GDN_HEAD, LANES = 8, KEY_WARPS = GDN_HEAD / WARP_SIZE;
-constexpr int ROW_STEP = THREADS / LANES, ROWS = GDN_HEAD / ROW_STEP, QUADS = GDN_HEAD / 4 / LANES;
-
-struct alignas(16) Four {
-    float value[4];
-};
+constexpr int KEY_WARPS = GDN_HEAD / WARP_SIZE;
 
 struct Shared {
-    Four q[GDN_HEAD / 4], k[GDN_HEAD / 4]; // not normalised
-    Four sums[KEY_WARPS];                  // q . q, k . k and q . k over a warp's channels
-    float v[GDN_HEAD], o[GDN_HEAD];
+    Vector q, k, v;           // not normalised
+    float sums[KEY_WARPS][4]; // q . q, k . k and q . k over a warp's channels
     float decay, beta;
 };
 
@@ -109,99 +102,58 @@ struct Convolution {
 };
 
 DEVICE void share_keys(Shared &shared, float2 qk) {
-    shared.q[own_channel() / 4].value[own_channel() % 4] = qk.x;
-    shared.k[own_channel() / 4].value[own_channel() % 4] = qk.y;
-    const Four sums = {{lane_sum<WARP_SIZE>(qk.x * qk.x), lane_sum<WARP_SIZE>(qk.y * qk.y),
-                        lane_sum<WARP_SIZE>(qk.x * qk.y), 0}};
-    if (threadIdx.x % WARP_SIZE == 0) shared.sums[threadIdx.x / WARP_SIZE] = sums;
+    shared.q.value[own_channel()] = qk.x;
+    shared.k.value[own_channel()] = qk.y;
+    const float sums[] = {lane_sum<WARP_SIZE>(qk.x * qk.x), lane_sum<WARP_SIZE>(qk.y * qk.y),
+                          lane_sum<WARP_SIZE>(qk.x * qk.y)};
+#pragma unroll
+    for (int i = 0; i < 3; i++)
+        if (threadIdx.x % WARP_SIZE == 0) shared.sums[threadIdx.x / WARP_SIZE][i] = sums[i];
 }
 
-template <bool F32> struct Rows {
-    Quad quads[ROWS][QUADS];
-    float updates[ROWS], decay; // of the token in hand
-
-    static DEVICE int row(int i) { return threadIdx.x / LANES + i * ROW_STEP; }
-    static DEVICE int place(int j) { return threadIdx.x % LANES + j * LANES; }
-
-    template <class Visit> DEVICE void each(const Head &head, int slot, Visit visit) {
+// With S the state before the step and u what it adds along k, o = decay * (S q) + u (k . q).
+template <bool F32, int ROWS>
+DEVICE void recall(Rows<F32, ROWS> &rows, const Shared &shared, float scale, float (&u)[ROWS],
+                   float (&o)[ROWS]) {
+    float sums[3] = {};
+    rows.multiply(shared.k, u);
+    rows.multiply(shared.q, o);
 #pragma unroll
-        for (int i = 0; i < ROWS; i++)
+    for (const auto &part : shared.sums)
 #pragma unroll
-            for (int j = 0; j < QUADS; j++)
-                visit(quads[i][j], head.line(head.call.state, slot, row(i)), 4 * place(j));
+        for (int i = 0; i < 3; i++) sums[i] += part[i];
+    const float q_scale = rsqrtf(sums[0] + L2_NORM_EPS) * scale;
+    const float k_scale = rsqrtf(sums[1] + L2_NORM_EPS);
+#pragma unroll
+    for (int i = 0; i < ROWS; i++) {
+        u[i] = shared.beta * k_scale * (shared.v.value[rows.row(i)] - shared.decay * k_scale * u[i]);
+        o[i] = q_scale * (shared.decay * o[i] + u[i] * sums[2]);
+        o[i] = unpack_pair<bf16>(pack_pair<bf16>(o[i], 0)).x;
     }
-
-    // With S the state before the step and u what it adds along k, o = decay * (S q) + u (k . q).
-    DEVICE void recall(Shared &shared, float scale) {
-        float s_k[ROWS] = {}, s_q[ROWS] = {}, sums[3] = {};
-#pragma unroll
-        for (int j = 0; j < QUADS; j++) {
-            const Four q = shared.q[place(j)], k = shared.k[place(j)];
-#pragma unroll
-            for (int i = 0; i < ROWS; i++)
-#pragma unroll
-                for (int c = 0; c < 4; c++) {
-                    s_k[i] = fmaf(quads[i][j].value[c], k.value[c], s_k[i]);
-                    s_q[i] = fmaf(quads[i][j].value[c], q.value[c], s_q[i]);
-                }
-        }
-#pragma unroll
-        for (const Four part : shared.sums)
-#pragma unroll
-            for (int i = 0; i < 3; i++) sums[i] += part.value[i];
-        const float q_scale = rsqrtf(sums[0] + L2_NORM_EPS) * scale;
-        const float k_scale = rsqrtf(sums[1] + L2_NORM_EPS);
-        const float rate = shared.beta * k_scale;
-        decay = shared.decay;
-        float o[ROWS];
-#pragma unroll
-        for (int i = 0; i < ROWS; i++) {
-            updates[i] = rate * (shared.v[row(i)] - decay * k_scale * lane_sum<LANES>(s_k[i]));
-            o[i] = q_scale * (decay * lane_sum<LANES>(s_q[i]) + updates[i] * sums[2]);
-        }
-#pragma unroll
-        for (int i = 0; i < ROWS; i++)
-            if (threadIdx.x % LANES == 0)
-                shared.o[row(i)] = unpack_pair<bf16>(pack_pair<bf16>(o[i], 0)).x;
-    }
-
-    DEVICE void update(const Shared &shared) {
-#pragma unroll
-        for (int j = 0; j < QUADS; j++) {
-            const Four k = shared.k[place(j)];
-#pragma unroll
-            for (int i = 0; i < ROWS; i++)
-#pragma unroll
-                for (int c = 0; c < 4; c++)
-                    quads[i][j].value[c] =
-                        fmaf(updates[i], k.value[c], quads[i][j].value[c] * decay);
-        }
-    }
-};
+}
 
 // This thread's channel of the gated RMS norm.
-DEVICE uint16_t normalise(const Decode &call, const Shared &shared, float gain) {
+DEVICE uint16_t normalise(const Decode &call, const Vector &o, float gain) {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < KEY_WARPS; i++) {
-        const float o = shared.o[threadIdx.x % WARP_SIZE + i * WARP_SIZE];
-        squares = fmaf(o, o, squares);
+        const float value = o.value[threadIdx.x % WARP_SIZE + i * WARP_SIZE];
+        squares = fmaf(value, value, squares);
     }
     const float factor = rsqrtf(lane_sum<WARP_SIZE>(squares) / GDN_HEAD + call.norm_eps);
-    return pack_pair<bf16>(shared.o[own_channel()] * factor * gain, 0);
+    return pack_pair<bf16>(o.value[own_channel()] * factor * gain, 0);
 }
 
 // Counts the blocks that need a key head's old q and k no more. The answer is not awaited until
-// `is_last`. Every block arrives, whatever its request is.
+// `is_last`. Every head arrives, whatever its request is.
 struct Readers {
     uint32_t *counter = nullptr;
     uint32_t last, before = 0;
 
-    DEVICE Readers(const Head &head, int index)
+    DEVICE Readers(const Head &head, int index, bool leads)
         : last(head.call.shape.value_heads / head.call.shape.key_heads - 1) {
-        if (head.call.readers && threadIdx.x == 0)
+        if (head.call.readers && leads && threadIdx.x == 0)
             counter = &head.call.readers[index * head.call.shape.key_heads + head.key];
-        __syncthreads();
     }
     DEVICE void arrive() {
         if (counter) before = atomicInc(counter, last);
@@ -209,17 +161,22 @@ struct Readers {
     DEVICE bool is_last() const { return __syncthreads_or(before == last); }
 };
 
-template <bool F32>
-__global__ void __launch_bounds__(THREADS, 2)
+template <bool F32, int SPLIT>
+__global__ void __launch_bounds__(ROW_THREADS, 2)
     decode_tokens(const __grid_constant__ Decode parameters) {
+    constexpr int ROWS = GDN_HEAD / ROW_STEP / SPLIT;
     __shared__ Shared buffers[2];
+    __shared__ Exchange<SPLIT> exchange;
     const Decode &call = hold_parameters(parameters);
     const int index = blockIdx.y;
-    const Head head(call, blockIdx.x);
-    const dcd_dtype dtype = call.state.dtype;
+    const Head head(call, blockIdx.x / SPLIT);
+    const bool leads = blockIdx.x % SPLIT == 0;
     const bool convolves = call.filter.state.dtype;
 
+#ifndef LATE
     start_next_grid();
+#endif
+    exchange.open();
     if (!call.early_weights) wait_for_previous_grid();
     const Decay decay(head);
     const RawFloat weight =
@@ -231,59 +188,61 @@ __global__ void __launch_bounds__(THREADS, 2)
     Task &task = agree_on_task(call.batch, index);
     const Request &request = task.request;
     const LogLength length(head, request);
-    Rows<F32> rows;
-    if (request.live)
-        rows.each(head, request.source,
-                  [](Quad &quad, const char *row, int column) { quad.load<F32>(row, column); });
+    Rows<F32, ROWS> rows(blockIdx.x % SPLIT * ROWS * ROW_STEP);
+    if (request.live) rows.load(head, request.source);
     if (request.live && convolves) convolution.start(head, request.source);
     const int entries = length.share(head, index, task);
-    const bool live = request.live && entries >= 0;
-
-    Readers readers(head, index);
+    const int count = request.count > call.longest ? 0 : request.count;
+    bool live = request.live && entries >= 0;
+    live = exchange.agree(live ? entries + count : -1) && live;
+    Readers readers(head, index, leads);
     const Places places(head, request, entries, -entries);
 
     wait_for_previous_grid();
+#ifdef LATE
+    start_next_grid();
+#endif
     readers.arrive();
     if (live) {
         Inputs next = places.load();
-        rows.each(head, 0, [&](Quad &quad, const char *, int) { quad.widen<F32>(dtype); });
+        rows.widen(head);
 #pragma unroll 1
-        for (int t = -entries; t < request.count; t++) {
+        for (int t = -entries; t < count; t++) {
             Shared &shared = buffers[t & 1];
             const Inputs in = next;
-            const bool ends = t + 1 == request.count;
+            const bool ends = t + 1 == count;
             if (!ends) next = Places(head, request, entries, t + 1).load();
             uint32_t pair = in.first | uint32_t{in.second} << 16;
             if (convolves && t >= 0) pair = convolution.step(pair);
             if (has_keys()) {
                 share_keys(shared, unpack_pair<bf16>(pair));
             } else {
-                shared.v[own_channel()] = unpack_pair<bf16>(pair).x;
+                shared.v.value[own_channel()] = unpack_pair<bf16>(pair).x;
                 const float kept = decay.of(call, in.a), beta = sigmoid(bf16_to_float(in.b));
                 if (own_channel() == 0) shared.decay = kept, shared.beta = beta;
             }
             __syncthreads();
             const float gain = weight.widen(call.norm_weight.dtype) *
                                activate(call.shape.activation, bf16_to_float(in.second));
-            rows.recall(shared, call.scale);
-            __syncthreads();
-            if (t >= 0 && !has_keys())
+            float u[ROWS], o[ROWS];
+            recall(rows, shared, call.scale, u, o);
+#pragma unroll
+            for (int i = 0; i < ROWS; i++) exchange.send(t + entries, rows.row(i), o[i]);
+            const Vector &whole = exchange.receive(t + entries);
+            if (t >= 0 && leads && !has_keys())
                 head.vector(call.out, request.first + t)[own_channel()] =
-                    normalise(call, shared, gain);
-            rows.update(shared);
+                    normalise(call, whole, gain);
+            rows.update(shared.decay, u, shared.k);
             const int slot = call.batch.slot_for_each ? task.destinations[t]
                              : ends                   ? request.source
                                                       : -1;
-            if (slot < 0) continue;
-            rows.each(head, slot, [&](const Quad &quad, char *row, int column) {
-                quad.store<F32>(dtype, row, column);
-            });
+            if (slot >= 0) rows.store(head, slot);
         }
-        if (entries > 0 && threadIdx.x == 0) head.counts(request.source) = 0;
-        if (convolves && (readers.is_last() || !has_keys()))
+        if (leads && entries > 0 && threadIdx.x == 0) head.counts(request.source) = 0;
+        if (leads && convolves && count > 0 && (readers.is_last() || !has_keys()))
             convolution.store(head, request.source);
     }
-    finish_idle(head, index, task, live);
+    if (leads) finish_idle(head, index, task, live);
 }
 
 } // namespace gdn::tokens
