@@ -85,6 +85,7 @@ typedef struct planned_call {
     op_checked checked; /* if it is `empty`, the rest means nothing */
     op_plan plan;
     op_context context;
+    bool independent; /* neither it nor the call before it touches what the other writes */
 } planned_call;
 
 typedef struct backend {

@@ -153,6 +153,13 @@ struct Mbarrier {
                      : "r"(shared_address(this))
                      : "memory");
     }
+    // With no branch.
+    DEVICE void arrive_if(bool wanted) {
+        asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                     :
+                     : "r"(shared_address(this)), "r"(uint32_t{wanted})
+                     : "memory");
+    }
     DEVICE void arrive_expecting(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                      :
@@ -292,6 +299,18 @@ DEVICE void store_shared_16(uint32_t address, uint4 value) {
                  :
                  : "r"(address), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
                  : "memory");
+}
+
+// With no branch.
+DEVICE void store_shared_16_if(bool wanted, uint32_t address, float4 value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.shared.v4.f32 [%0], {%1, %2, %3, %4}; }"
+                 :
+                 : "r"(address), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(uint32_t{wanted})
+                 : "memory");
+}
+
+DEVICE void store_shared_4(uint32_t address, uint32_t value) {
+    asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
 DEVICE uint32_t load_shared_4(uint32_t address) {

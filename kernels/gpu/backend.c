@@ -34,6 +34,11 @@ static dcd_code choose(op_id op, const op_kernel *own, const op_kernel *portable
 #include "proto/ops/list.def"
 #undef OP
 
+static dcd_code join(const planned_call *calls, int count, int *joined, dcd_error *error) {
+    TRY(enter_if_open(error));
+    return vendor_join(calls, count, joined, error);
+}
+
 static backend table = {
     .abi = BACKEND_ABI,
     .open = gpu_open,
@@ -65,7 +70,10 @@ static backend table = {
         },
 };
 
-static void complete_table(void) { table.name = vendor_runtime.name; }
+static void complete_table(void) {
+    table.name = vendor_runtime.name;
+    if (vendor_join) table.join = join;
+}
 
 const backend *decoded_backend(void);
 

@@ -22,6 +22,10 @@ extern "C" {
 #include "proto/ops/list.def"
 #undef OP
 
+/* backend.join, if the vendor has one. */
+dcd_code vendor_join(const planned_call *calls, int count, int *joined, dcd_error *error)
+    __attribute__((weak, visibility("hidden")));
+
 #define PORTABLE_KERNEL(family, plan, launch) op_kernel portable_##family = {plan, launch}
 #define VENDOR_KERNEL(family, plan, launch) op_kernel vendor_##family = {plan, launch}
 

@@ -16,6 +16,7 @@ dcd_code call_list_append(call_list *list, const op_checked *call, uint32_t cons
     }
     planned_call *added = &list->calls[list->count++];
     memcpy(&added->checked, call, sizeof *call); /* with its padding, which is zero */
+    added->independent = false;
     added->context = (op_context){.constants = constants};
 
     call_totals *totals = &list->totals;

@@ -2,6 +2,23 @@
 
 #include <string.h>
 
+static bool may_share_bytes(const op_tensor *a, const op_tensor *b) {
+    const uintptr_t first = (uintptr_t)a->data, second = (uintptr_t)b->data;
+    return a->layout.dtype && b->layout.dtype && first < second + (uint64_t)dcd_layout_span(&b->layout) &&
+           second < first + (uint64_t)dcd_layout_span(&a->layout);
+}
+
+static bool is_independent(const program *p, int index, dcd_sizes sizes, char *temporaries) {
+    if (index == 0) return false;
+    const op_call before = program_call_at(p, index - 1, sizes, temporaries);
+    const op_call call = program_call_at(p, index, sizes, temporaries);
+    for (int i = 0; i < op_table[before.op].tensor_count; i++)
+        for (int j = 0; j < op_table[call.op].tensor_count; j++)
+            if (((p->written[index - 1] >> i | p->written[index] >> j) & 1) && may_share_bytes(&before.tensors[i], &call.tensors[j]))
+                return false;
+    return true;
+}
+
 dcd_code program_list(const program *p, dcd_sizes sizes, char *temporaries, planner *plans,
                       call_list *list, int *failed_call, dcd_error *error) {
     TRY(program_check_sizes(p, sizes, error));
@@ -11,6 +28,7 @@ dcd_code program_list(const program *p, dcd_sizes sizes, char *temporaries, plan
         if (code != DCD_OK) *failed_call = i;
         TRY(code);
         TRY(call_list_append(list, &checked, p->constants[i], error));
+        list->calls[i].independent = is_independent(p, i, sizes, temporaries);
     }
     list->needs.temporaries = p->temporary_bytes;
     return call_list_plan(list, plans, failed_call, error);

@@ -1,51 +1,148 @@
-// The rings of the GEMV kernel, and the copies that fill them.
+// The rings of the kernels that multiply by weights, and the copies that fill them.
 //
-// A tensor reaches its box by one tensor copy if its alignment allows, and otherwise is gathered by
-// the ring's threads. Both leave the same bytes, with zeros past the end of a row, so the
+//   chunk   128 bytes of a row of weights: 256 NVFP4 values, 128 of e4m3, or 64 of 16 bits
+//   tile    16 rows: two runs of 8. In a gated matrix they are 8 gate rows and their 8 up rows
+//   cell    one chunk of one tile: what one warp multiplies at a time
+//   slot    8 cells, one for each arithmetic warp, with their scales
+//
+// A tensor reaches its box in a slot by one tensor copy if its alignment allows, and otherwise is
+// gathered by the ring's warp. Both leave the same bytes, with zeros past the end of a row, so the
 // arithmetic and its result never depend on strides, alignment or the layout of the scales.
 #ifndef DECODED_KERNELS_CUDA_GEMV_FEED_CUH
 #define DECODED_KERNELS_CUDA_GEMV_FEED_CUH
 
-#include "kernels/cuda/gemv/params.cuh"
+#include "kernels/cuda/parts/ring.cuh"
+#include "kernels/gpu/platform.cuh"
+
+#include <cuda.h>
 
 namespace gemv {
 
-// One warp's place in a ring.
-class Ring {
-  public:
-    DEVICE Ring(const RingShape &shape, RingBarriers &barriers, uint32_t shared)
-        : shape(shape), barriers(barriers), first(shared + shape.at) {}
+constexpr int MATH_WARPS = 8, MATH_THREADS = MATH_WARPS * WARP_SIZE;
+constexpr int TILE_ROWS = 16;
+constexpr int PIECE_BYTES = 16; // the unit of the swizzle
+constexpr int LINE_BYTES = 128; // the span of the swizzle, and one row of a chunk of weights
+constexpr int BOX_ALIGN = 1024; // the period of the swizzle
+constexpr int MAX_SLOTS = 8;    // of a ring
+// Slots on their way at once while the previous kernel still works. More would slow it down.
+constexpr int EARLY_SLOTS = 2;
 
-    DEVICE uint32_t address() const { return first + slot * shape.slot_bytes; }
-    DEVICE Mbarrier &full() const { return barriers.full[slot]; }
+// One tensor's share of a slot, laid out [chunk][row][chunk_bytes]. The pieces of each line are
+// permuted as a tensor copy's swizzle does it, so that neighbouring rows use different banks.
+struct Box {
+    int rows;                // of a gated matrix: the gate's, and then as many up rows
+    int chunks, chunk_bytes; // powers of two
+    int at;                  // from the start of the slot
+    int swizzle = ((chunk_bytes < LINE_BYTES ? chunk_bytes : LINE_BYTES) - 1) & -PIECE_BYTES; // the bits that it changes
 
-    DEVICE void wait_until_empty() const { barriers.empty[slot].wait(parity ^ 1); }
-    DEVICE void wait_until_full() const { barriers.full[slot].wait(parity); }
+    __host__ __device__ int row_bytes() const { return chunks * chunk_bytes; }
+    __host__ __device__ int bytes() const { return rows * row_bytes(); }
 
-    DEVICE void advance() {
-        if (++slot < shape.slots) return;
-        slot = 0;
-        parity ^= 1;
+    // Where a slot has several boxes, they lie one after another.
+    DEVICE uint32_t offset(int chunk, int row, int byte, int box = 0) const {
+        const uint32_t plain = ((box * chunks + chunk) * rows + row) * chunk_bytes + byte;
+        return at + (plain ^ (plain / (LINE_BYTES / PIECE_BYTES) & swizzle));
     }
+};
 
-    // The warp's loads from the slot must have ended: the arrival can overtake them, and the next
-    // tensor copy with it. Storing something that depends on them does, and so does a proxy fence.
-    DEVICE void release() {
-        __syncwarp();
-        if (threadIdx.x % WARP_SIZE == 0) barriers.empty[slot].arrive();
-        advance();
+enum class Route : int {
+    ABSENT,
+    TENSOR_MAP, // one instruction a box
+    PIECES,     // threads copy 16 bytes at a time,
+    WORDS,      // or 4,
+    BYTES,      // or 1
+};
+
+// A tensor [matrices, rows, row_bytes], and its way into shared memory.
+struct Plane {
+    const char *data;
+    int64_t matrix_stride;
+    int64_t row_stride; // blocked: from one band of 128 rows to the next
+    uint32_t row_bytes;
+    int chunk_stride; // the bytes of a row that go with one chunk
+    int rows;         // of a gated matrix: of one half
+    int row_shift;    // so many bits of a row's number do not matter to its block scale
+    bool gated, blocked;
+    Route route;
+    Box box;
+    int box_bytes;
+    int matrix_mask; // 0 if all matrices are the same
+};
+
+struct RingShape {
+    int at, slots, slot_bytes;
+};
+
+// The weights or the activations. `more` is their scales, or the weights of x's norm.
+struct Feed {
+    CUtensorMap values_map, more_map;
+    Plane values, more;
+    int mapped_bytes; // of a box, by tensor map
+    bool gathered;    // threads copy the rest
+
+    DEVICE int arrivals() const { return gathered ? 1 + WARP_SIZE : 1; }
+    DEVICE void prefetch_maps() const {
+        if (values.route == Route::TENSOR_MAP) prefetch_tensor_map(&values_map);
+        if (more.route == Route::TENSOR_MAP) prefetch_tensor_map(&more_map);
+    }
+};
+
+struct alignas(sizeof(RingBarriers<MAX_SLOTS>)) Barriers : RingBarriers<MAX_SLOTS> {};
+
+// By one warp, with a barrier after it.
+DEVICE void prepare_ring(Barriers &barriers, int arrivals_to_fill) {
+    const int lane = threadIdx.x % WARP_SIZE;
+    if (lane < MAX_SLOTS) {
+        barriers.full[lane].init(arrivals_to_fill);
+        barriers.empty[lane].init(MATH_WARPS);
+    }
+    fence_mbarrier_init();
+}
+
+// The same value, which the compiler now keeps in a register. Left to itself it works addresses
+// out again inside a loop, and a lone warp pays for that with dozens of cycles each time.
+DEVICE uint32_t kept(uint32_t value) { return lane_read(value, threadIdx.x % WARP_SIZE); }
+
+// One warp's way round a ring.
+class Slots {
+  public:
+    DEVICE Slots(const RingShape &shape, Barriers &barriers, const char *shared)
+        : shape(shape), slot(lane_read(shared_address(shared) + shape.at, 0)), barrier(lane_read(shared_address(&barriers), 0)) {}
+
+    // Each waits for the next slot, and gives its address.
+    DEVICE uint32_t next_empty() const { return empty().wait(parity ^ 1), slot; }
+    DEVICE uint32_t next_full() const { return full().wait(parity), slot; }
+
+    DEVICE Mbarrier &full() const { return at(barrier); }
+    DEVICE Mbarrier &empty() const { return at(barrier + sizeof(Barriers::full)); }
+
+    // Barriers are aligned to their size, so a barrier's address tells its slot's number.
+    DEVICE void advance() {
+        const bool wraps = barrier % sizeof(Barriers) == (shape.slots - 1) * sizeof(Mbarrier);
+        slot += wraps ? (1 - shape.slots) * shape.slot_bytes : shape.slot_bytes;
+        barrier = wraps ? barrier & -sizeof(Barriers) : barrier + sizeof(Mbarrier);
+        parity ^= wraps;
+    }
+    // By a converged warp whose loads from the slot have ended: see RingBarriers::release.
+    DEVICE void release() { empty().arrive_if(threadIdx.x % WARP_SIZE == 0), advance(); }
+
+    // Waits for the slot that was filled `ago` slots before the next.
+    DEVICE void await_earlier(int ago) const {
+        const bool wraps = barrier % sizeof(Barriers) < ago * sizeof(Mbarrier);
+        at(barrier + ((wraps ? shape.slots : 0) - ago) * int(sizeof(Mbarrier))).wait(parity ^ wraps);
     }
 
   private:
+    static DEVICE Mbarrier &at(uint32_t address) { return *static_cast<Mbarrier *>(__cvta_shared_to_generic(address)); }
+
     const RingShape &shape;
-    RingBarriers &barriers;
-    uint32_t first;
-    int slot = 0, parity = 0;
+    uint32_t slot, barrier;
+    int parity = 0;
 };
 
 // Where a box starts in its tensor.
 struct Corner {
-    int matrix, row, step;
+    int matrix, row, chunk;
 };
 
 constexpr int BLOCKED_ROWS = 128;
@@ -53,82 +150,119 @@ constexpr int BLOCKED_TILE_BYTES = 512; // holds one word of each of those rows
 
 DEVICE const char *row_address(const Plane &plane, int matrix, int row) {
     const char *start = plane.data + matrix * plane.matrix_stride;
-    if (!plane.blocked) return start + row * plane.row_stride;
+    if (!plane.blocked) return start + (row >> plane.row_shift) * plane.row_stride;
     return start + row / BLOCKED_ROWS * plane.row_stride + row % 32 * 16 +
            row % BLOCKED_ROWS / 32 * 4;
 }
 
 // Copies the first `bytes` of a piece whose words lie `word_stride` apart, and zeroes the rest.
-// A short piece goes byte by byte, since an async copy would touch what lies past its end.
 DEVICE void gather_piece(uint32_t to, const char *from, int bytes, int word_stride, Route route) {
-    if (bytes == PIECE_BYTES && route == Route::PIECES) {
-        async_copy<PIECE_BYTES>(to, from);
-    } else if (bytes == PIECE_BYTES && route == Route::WORDS) {
+    if (bytes == PIECE_BYTES && route == Route::PIECES) return async_copy<PIECE_BYTES>(to, from);
+    if (bytes % 4 == 0 && route != Route::BYTES) {
 #pragma unroll
         for (int word = 0; word < 4; word++)
-            async_copy<4>(to + 4 * word, from + word * word_stride);
-    } else {
-        uint32_t words[4] = {};
-#pragma unroll
-        for (int i = 0; i < PIECE_BYTES; i++)
-            if (i < bytes) words[i / 4] |= uint8_t(from[i / 4 * word_stride + i % 4]) << i % 4 * 8;
-        store_shared_16(to, {words[0], words[1], words[2], words[3]});
+            if (4 * word < bytes)
+                async_copy<4>(to + 4 * word, from + word * word_stride);
+            else
+                store_shared_4(to + 4 * word, 0);
+        return;
     }
+    uint32_t words[4] = {};
+#pragma unroll
+    for (int i = 0; i < PIECE_BYTES; i++)
+        if (i < bytes) words[i / 4] |= uint8_t(from[i / 4 * word_stride + i % 4]) << i % 4 * 8;
+    store_shared_16(to, {words[0], words[1], words[2], words[3]});
 }
 
-DEVICE void gather_box(const Plane &plane, Corner corner, uint32_t slot, int thread) {
+// Rows past the tensor's last keep whatever they held. They reach no output.
+DEVICE void gather_plane(const Plane &plane, Corner corner, uint32_t slot, int number) {
     const Box box = plane.box;
     const int row_shift = __ffs(box.row_bytes()) - 1, chunk_shift = __ffs(box.chunk_bytes) - 1;
     const int word_stride = plane.blocked ? BLOCKED_TILE_BYTES : 4;
-    const uint32_t start = uint32_t(corner.step) << row_shift;
+    const int first_half = plane.gated ? box.rows / 2 : box.rows;
+    const uint32_t start = uint32_t(corner.chunk) * plane.chunk_stride;
     const int present = min(plane.row_bytes - start, uint32_t(box.row_bytes()));
-    const int end = min(box.rows, plane.rows - corner.row) << row_shift;
 #pragma unroll 1
-    for (int i = thread * PIECE_BYTES; i < end; i += FEED_THREADS * PIECE_BYTES) {
+    for (int i = threadIdx.x % WARP_SIZE * PIECE_BYTES; i < box.bytes(); i += WARP_SIZE * PIECE_BYTES) {
         const int row = i >> row_shift, byte = i & (box.row_bytes() - 1);
+        const int within = row < first_half ? row : row - first_half;
+        if (within >= plane.rows - corner.row) continue;
         const int bytes = min(max(present - byte, 0), PIECE_BYTES);
-        const char *from = row_address(plane, corner.matrix, corner.row + row);
+        const char *from = row_address(plane, corner.matrix, corner.row + within + (row < first_half ? 0 : plane.rows));
         if (bytes) from += int64_t((start + byte) / 4) * word_stride;
-        const uint32_t to = box.offset(byte >> chunk_shift, row, byte & (box.chunk_bytes - 1));
+        const uint32_t to = box.offset(byte >> chunk_shift, row, byte & (box.chunk_bytes - 1), number);
         gather_piece(slot + to, from, bytes, word_stride, plane.route);
     }
 }
 
-// A map's axes are [matrix, chunk, row, line, byte]. That of the scales has one long chunk.
-DEVICE void map_boxes(const Feed &feed, const FeedMaps &maps, Corner corner, const Ring &ring,
-                      uint64_t policy) {
-    const Plane &values = feed.values, &scales = feed.scales;
-    ring.full().arrive_expecting(feed.mapped_bytes);
-    if (values.route == Route::TENSOR_MAP)
-        tensor_copy(ring.address(), &maps.values,
-                    {0, 0, corner.row, corner.step * values.box.chunks,
-                     values.matrix_stride ? corner.matrix : 0},
-                    ring.full(), policy);
-    if (scales.route == Route::TENSOR_MAP)
-        tensor_copy(ring.address() + scales.box.at, &maps.scales,
-                    {corner.step * scales.box.chunk_bytes, 0, corner.row, 0,
-                     scales.matrix_stride ? corner.matrix : 0},
-                    ring.full(), policy);
+// By the whole warp.
+DEVICE void gather_box(const Feed &feed, Corner corner, uint32_t slot, int number) {
+#pragma unroll 1
+    for (int i = 0; i < 2; i++) {
+        const Plane &plane = i ? feed.more : feed.values;
+        if (plane.route > Route::TENSOR_MAP) gather_plane(plane, corner, slot, number);
+    }
 }
 
-DEVICE int arrivals_to_fill(const Feed &feed) { return feed.gathered ? 1 + FEED_THREADS : 1; }
+// The axes of a plane's tensor map, from the outermost. `half` is of a gated matrix.
+enum class Axes {
+    CHUNKS, // [matrix, chunk, half, row, byte], for rows of whole chunks
+    BYTES,  // [matrix, 1, half, row, byte], for a box whose rows are one line at most
+    LINES,  // [matrix, chunk, row, line, byte], for chunks of 16-bit tokens
+};
 
-// Called by the ring's first warp, and by the others if anything is gathered.
-DEVICE void fill_slot(const Feed &feed, const FeedMaps &maps, Corner corner, Ring &ring, int warp,
-                      uint64_t policy) {
-    ring.wait_until_empty();
-    if (warp == 0 && elect_one()) map_boxes(feed, maps, corner, ring, policy);
-    if (feed.gathered) {
-#pragma unroll 1
-        for (int i = 0; i < 2; i++) {
-            const Plane &plane = i ? feed.scales : feed.values;
-            if (plane.route > Route::TENSOR_MAP)
-                gather_box(plane, corner, ring.address(), threadIdx.x % FEED_THREADS);
-        }
-        ring.full().await_async_copies();
-        ring.full().arrive();
+// By one thread.
+template <Axes AXES>
+DEVICE void map_plane(const Plane &plane, const CUtensorMap &map, Corner corner, uint32_t to,
+                      Mbarrier &full, uint64_t policy) {
+    tensor_copy(to, &map,
+                {AXES == Axes::BYTES ? corner.chunk * plane.chunk_stride : 0, AXES == Axes::LINES ? 0 : corner.row,
+                 AXES == Axes::LINES ? corner.row : 0, AXES == Axes::BYTES ? 0 : corner.chunk,
+                 corner.matrix & plane.matrix_mask},
+                full, policy);
+}
+
+// Fills a ring. Where nothing is gathered one thread does, since a lone warp needs some five cycles
+// for each instruction and a slot has room for about a hundred.
+template <Axes AXES, bool GATHERS> struct Filler {
+    const Feed &feed;
+    Slots &ring;
+    uint64_t policy;
+
+    DEVICE bool leads() const { return !GATHERS || threadIdx.x % WARP_SIZE == 0; }
+
+    // An empty slot gets its boxes, and is then closed. Their bytes may arrive before that counts them.
+    DEVICE void add(Corner corner, uint32_t slot, int number) const {
+        constexpr Axes MORE = AXES == Axes::LINES ? Axes::LINES : Axes::BYTES;
+        const Plane &values = feed.values, &more = feed.more;
+        if (!GATHERS || (leads() && values.route == Route::TENSOR_MAP))
+            map_plane<AXES>(values, feed.values_map, corner, slot + number * values.box_bytes, ring.full(), policy);
+        if (leads() && more.route == Route::TENSOR_MAP)
+            map_plane<MORE>(more, feed.more_map, corner, slot + more.box.at + number * more.box_bytes, ring.full(), policy);
+        if constexpr (GATHERS) gather_box(feed, corner, slot, number);
     }
-    ring.advance();
+    DEVICE void close(int boxes) const {
+        if (leads()) ring.full().arrive_expecting(boxes * feed.mapped_bytes);
+        if constexpr (GATHERS) ring.full().await_async_copies(), ring.full().arrive();
+        ring.advance();
+    }
+
+    // With a negative matrix the slot keeps what it held.
+    DEVICE void fill(Corner corner) const {
+        const uint32_t slot = ring.next_empty();
+        if (corner.matrix >= 0) add(corner, slot, 0);
+        close(corner.matrix >= 0);
+    }
+};
+
+// Calls use(filler) in the threads of the ring's warp that have work.
+template <Axes AXES, class Use> DEVICE void with_filler(const Feed &feed, Slots ring, uint64_t policy, Use use) {
+    if (feed.gathered) {
+        use(Filler<AXES, true>{feed, ring, policy});
+        wait_for_async_copies();
+    } else if (elect_one()) {
+        use(Filler<AXES, false>{feed, ring, policy});
+    }
 }
 
 } // namespace gemv

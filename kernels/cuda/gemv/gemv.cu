@@ -1,222 +1,241 @@
-// nvfp4_gemv and gemv on the host. A plan cuts the call up and shares out an SM's memory, from the
-// shape alone. A launch picks each tensor's way into shared memory from its address and strides.
-#include "kernels/cuda/gemv/kernel.cuh"
+// gemv, fp8_gemv and nvfp4_gemv. Up to 16 tokens take one kernel. More are packed first, a part of
+// the call at a time so that the workspace stays small.
+#include "kernels/cuda/gemv/products.cuh"
 #include "kernels/gpu/ops.h"
-#include "kernels/gpu/platform.cuh"
 
 #include <algorithm>
 
 namespace gemv {
 namespace {
 
-using Kernel = void (*)(Params);
-using EncodeMap = decltype(&cuTensorMapEncodeTiled);
+constexpr int PART_TOKENS = 4096, PART_ROWS = 32768;
 
-struct Choice {
-    Kernel kernel;
-    EncodeMap encode_map;
-    Tiling tiling;
-    struct {
-        Box values, scales;
-        RingShape ring;
-    } sides[SIDES];
-    int blocks, shared_bytes;
+Product product_of(const gemv_shape &s) {
+    return {s.w_dtype, s.x_dtype, s.scale_rows, s.m, s.k, s.n, s.l, s.swiglu, s.normed};
+}
+
+Feed weights_of(const gemv_args &args, const SlotShape &slot) {
+    return describe_weights(product_of(args.shape), slot, args.shape.experts, args.w, args.w_scale, args.shape.blocked);
+}
+
+Outputs outputs_of(const gemv_args &args) {
+    const gemv_shape &s = args.shape;
+    return {args.alpha, args.bias, args.residual, args.out, s.swiglu ? s.m / 2 : s.m, s.swiglu};
+}
+
+Picks ids_of(const gemv_args &args, uint64_t *fault) {
+    Picks ids = {args.expert_ids, {}, 1, args.shape.l, args.shape.experts, GEMV_EXPERT_IDS, fault};
+    ids.ids.stride[0] = sizeof(int);
+    return ids;
+}
+
+bool may_start_early(const gemv_args &args, const op_context *context) {
+    const uint32_t needed = 1U << GEMV_W | (args.w_scale.data ? 1U << GEMV_W_SCALE : 0) |
+                            (args.alpha.data ? 1U << GEMV_ALPHA : 0) | (args.bias.data ? 1U << GEMV_BIAS : 0);
+    return !args.shape.routed && (context->constants & needed) == needed;
+}
+
+// ---- Few tokens ----
+
+few::Routing routing_of(const gemv_shape &shape) {
+    return shape.routed ? few::Routing::IDS : few::Routing::NONE;
+}
+
+// Of a call in a pair: see few::Cuts.
+struct Role {
+    bool follows = false, independent = false;
 };
 
-template <class T> T ceil_div(T a, T b) { return (a - 1) / b + 1; }
-int round_up(int bytes, int unit) { return (bytes + unit - 1) / unit * unit; }
-
-uint32_t value_bytes(dcd_dtype dtype, uint32_t values) {
-    return dtype == DCD_E2M1 ? values / 2 : values * 2;
+dcd_code launch_few(const few::Cuts &cuts, const gemv_args &args, const op_context *context,
+                    dcd_error *error, Role role = {}) {
+    const Product product = product_of(args.shape);
+    const bool early = may_start_early(args, context);
+    const few::Cut &cut = early ? cuts.beside : cuts.alone;
+    const few::Job job = {weights_of(args, few::weight_slot(product, cut)),
+                          describe_tokens(product, shape_tokens(product, 1 << cut.part_shift), args.x,
+                                          product.normed ? args.norm_weight : args.x_scale, args.shape.blocked),
+                          cut,
+                          describe_norm(product, args.norm_weight, args.norm_eps, args.norm_offset),
+                          outputs_of(args),
+                          ids_of(args, context->fault),
+                          routing_of(args.shape),
+                          product.l,
+                          product.n,
+                          args.x.stride[0] == 0 && args.x_scale.stride[0] == 0,
+                          early,
+                          role.independent && !role.follows,
+                          role.independent && role.follows};
+    return few::launch(product, job, role.follows ? 0 : cuts.leading_bytes, context->stream, error);
 }
 
-// ---- The plan ----
-
-template <class W, class X> Kernel kernel_for_tokens(int n) {
-    return n <= OCTET ? kernel<W, X, 1> : kernel<W, X, 2>;
+// In a sliced call's cuts, `alone` is of the sixteens and `beside` of the rest.
+// A small matrix is quicker to read again for every 16 tokens than to share out along K. The whole
+// sixteens then count as matrices of one call, and the rest of the tokens make another.
+bool is_sliced(const device_info *device, const gemv_shape &s) {
+    const Product p = product_of(s);
+    const int64_t cells = int64_t{p.tiles()} * p.chunks() * divide_up(s.n, few::MOST_TOKENS);
+    return s.l == 1 && !s.routed && cells <= (s.w_dtype == DCD_E2M1 ? 10 : 34) * MATH_WARPS * device->processors;
 }
 
-template <class Half> Kernel kernel_for_weights(const gemv_shape &shape) {
-    return shape.w_dtype == DCD_E2M1 ? kernel_for_tokens<Nvfp4<Half>, Interleaved<Half>>(shape.n)
-                                     : kernel_for_tokens<Dense<Half>, Dense<Half>>(shape.n);
+gemv_shape sixteens_of(gemv_shape shape) {
+    shape.l = shape.n / few::MOST_TOKENS;
+    shape.n = few::MOST_TOKENS;
+    return shape;
 }
 
-Kernel choose_kernel(const gemv_shape &shape) {
-    if (shape.x_dtype == DCD_E2M1) return kernel_for_tokens<Nvfp4<__half>, Nvfp4<__half>>(shape.n);
-    return shape.x_dtype == DCD_F16 ? kernel_for_weights<__half>(shape)
-                                    : kernel_for_weights<__nv_bfloat16>(shape);
+gemv_shape rest_of(gemv_shape shape) {
+    shape.n %= few::MOST_TOKENS;
+    return shape;
 }
 
-int chunk_values(const gemv_shape &shape) {
-    return shape.w_dtype == DCD_E2M1 ? Nvfp4<__half>::CHUNK : Dense<__half>::CHUNK;
+dcd_code launch_sliced(few::Cuts cuts, const gemv_args &args,
+                       const op_context *context, dcd_error *error) {
+    gemv_args sixteens = args, rest = args;
+    sixteens.shape = sixteens_of(args.shape);
+    rest.shape = rest_of(args.shape);
+    for (operand *tensor : {&sixteens.x, &sixteens.residual, &sixteens.out})
+        tensor->stride[0] = few::MOST_TOKENS * tensor->stride[1];
+    for (operand *tensor : {&rest.x, &rest.residual, &rest.out})
+        *tensor = from(*tensor, 1, args.shape.n - rest.shape.n);
+    const few::Cut rest_cut = cuts.beside;
+    cuts.beside = cuts.alone;
+    TRY(launch_few(cuts, sixteens, context, error));
+    cuts.beside = cuts.alone = rest_cut;
+    return rest.shape.n ? launch_few(cuts, rest, context, error) : DCD_OK;
 }
 
-// This fixes the order of the sums, so it may look at nothing but K and the weights' type.
-void split_row(const gemv_shape &shape, Tiling &tiling) {
-    tiling.chunks = ceil_div(shape.k, chunk_values(shape));
-    tiling.parts = 1;
-    while (tiling.parts < std::min(tiling.chunks, MATH_WARPS)) tiling.parts *= 2;
-    tiling.steps = ceil_div(tiling.chunks, tiling.parts);
-    tiling.strip_rows = MATH_WARPS / tiling.parts * TILE_ROWS;
+// ---- Many tokens ----
+
+struct Packing {
+    Tokens x;
+    Packed to;
+    int l_rows;
+    Picks ids;
+    int first_id, id_count, *checked_ids;
+    int *arrivals, arrival_count;
+};
+
+// A block takes token x of matrix y. The first also prepares what else the product needs.
+__global__ void __launch_bounds__(PACK_THREADS) pack(const __grid_constant__ Packing p) {
+    start_next_grid();
+    wait_for_previous_grid();
+    const int row = blockIdx.y * p.l_rows + blockIdx.x;
+    pack_token(p.x, blockIdx.y, blockIdx.x, p.to, [&](auto use) { use(row); });
+    if (blockIdx.x || blockIdx.y) return;
+    for (int i = threadIdx.x; i < p.arrival_count; i += blockDim.x) p.arrivals[i] = 0;
+    for (int i = threadIdx.x; i < p.id_count; i += blockDim.x)
+        p.checked_ids[i] = p.ids.checked_expert(p.first_id + i);
 }
 
-// Equal runs of strips, at most one to an SM. Returns the number of blocks.
-int deal_strips(const gemv_shape &shape, int processors, Tiling &tiling) {
-    tiling.strips = ceil_div(shape.m, tiling.strip_rows);
-    const int64_t all = int64_t(tiling.strips) * shape.l;
-    int64_t run = ceil_div<int64_t>(all, processors);
-    if (shape.routed) run = std::min(run, int64_t(tiling.strips) * (MAX_BLOCK_MATRICES - 1));
-    tiling.block_strips = int(run);
-    return int(ceil_div(all, run));
+Product largest_part(const gemv_shape &shape) {
+    Product part = product_of(shape);
+    part.n = std::min(part.n, PART_TOKENS);
+    part.l = std::min(part.l, PART_ROWS / round_up(part.n, ROW_GROUP));
+    return part;
 }
 
-void shape_slot(dcd_dtype dtype, int rows, int chunk, int parts, Choice &choice, Side side) {
-    auto &[values, scales, ring] = choice.sides[side];
-    values = {rows, parts, int(value_bytes(dtype, chunk)), 0};
-    scales = {dtype == DCD_E2M1 ? rows : 0, 1, parts * chunk / GEMV_GROUP,
-              round_up(values.bytes(), BOX_ALIGN)};
-    ring.slot_bytes = scales.at + round_up(scales.bytes(), BOX_ALIGN);
+// Returns the place of the checked ids.
+int *lay_out(Workspace &workspace, const Product &part, many::Job &job) {
+    job.x = many::take_packed(workspace, part, part.l * round_up(part.n, ROW_GROUP));
+    many::take_partials(workspace, job);
+    return workspace.take<int>(part.l);
 }
 
-// Shared memory holds the weights' ring, x's ring, the sums and Control.
-void share_memory(const gemv_shape &shape, int budget, Choice &choice) {
-    Tiling &tiling = choice.tiling;
-    RingShape &w = choice.sides[WEIGHTS].ring, &x = choice.sides[ACTIVATIONS].ring;
-    const int strip_sums = MATH_WARPS * TILE_ROWS * round_up(shape.n, 2) * int(sizeof(float));
+dcd_code launch_part(const many::Cut &cut, const gemv_args &args, int first_l, int first_token,
+                     const op_context *context, dcd_error *error) {
+    const Product part = largest_part(args.shape);
+    const auto in_part = [&](const operand &tensor) { return from(from(tensor, 0, first_l), 1, first_token); };
+    many::Job job = {weights_of(args, many::weight_slot(part))};
+    job.cut = cut;
+    Workspace workspace = {static_cast<char *>(context->workspace)};
+    int *checked_ids = lay_out(workspace, part, job);
+    job.y = outputs_of(args);
+    job.y.residual = in_part(args.residual);
+    job.y.out = in_part(args.out);
+    job.matrices = args.shape.routed ? checked_ids : nullptr;
+    job.first_matrix = first_l;
+    job.l = std::min(part.l, args.shape.l - first_l);
+    job.n = std::min(part.n, args.shape.n - first_token);
+    job.l_rows = args.x.stride[0] ? round_up(job.n, ROW_GROUP) : 0;
+    job.early = may_start_early(args, context);
 
-    // With fewer slots in flight the first one comes sooner, which pays in a short call.
-    w.slots = shape.n <= 2 && int64_t(tiling.block_strips) * tiling.steps <= 8 ? 3 : 4;
-    int left = budget - int(sizeof(Control)) - w.slots * w.slot_bytes - x.slot_bytes;
-    int most = std::min(MAX_PANEL_ROWS / tiling.strip_rows, std::max(1, left / strip_sums));
-    const int run = std::min(tiling.block_strips, tiling.strips);
-    tiling.panel_strips = ceil_div(run, ceil_div(run, most));
-    left -= tiling.panel_strips * strip_sums;
-    x.slots = left >= x.slot_bytes ? 2 : 1;
-
-    w.at = 0;
-    x.at = w.slots * w.slot_bytes;
-    tiling.sums_at = x.at + x.slots * x.slot_bytes;
-    tiling.control_at = tiling.sums_at + tiling.panel_strips * strip_sums;
-    choice.shared_bytes = tiling.control_at + int(sizeof(Control));
-    // A block that starts early must not share an SM with another.
-    choice.shared_bytes = std::max(choice.shared_bytes, budget / 2 + BOX_ALIGN);
+    const Packing packing = {
+        describe_unpacked(part, in_part(args.x), args.norm_weight, args.norm_eps, args.norm_offset),
+        job.x, job.l_rows, ids_of(args, context->fault), first_l,
+        args.shape.routed ? job.l : 0, checked_ids, job.arrivals, cut.splits ? cut.blocks * MATH_WARPS : 0};
+    LaunchShape shape = {dim3(job.n, job.l_rows ? job.l : 1),
+                         dim3(std::min(round_up(job.x.places, WARP_SIZE), PACK_THREADS))};
+    shape.dependent = true;
+    TRY(launch_kernel(pack, shape, context->stream, error, packing));
+    return many::launch(part, job, context->stream, error);
 }
+
+// ---- The op ----
+
+struct Choice {
+    few::Cuts few;
+    many::Cut many;
+};
 
 dcd_code plan(const device_info *device, const op_shape *op, op_plan *plan, dcd_error *error) {
-    const gemv_shape &form = op->gemv;
-    if (gemv_is_fused(&form) || form.n > GEMV_MAX_TOKENS || form.w_dtype == DCD_E4M3 ||
-        (form.w_dtype == DCD_F16 && form.x_dtype != DCD_F16))
-        return fail(error, DCD_UNSUPPORTED, "there is no CUDA kernel for this form of GEMV");
     const gemv_shape &shape = op->gemv;
     Choice choice = {};
-    choice.kernel = choose_kernel(shape);
-    TRY(prepare_kernel(choice.kernel, device, error));
-    TRY(cuda_driver_function("cuTensorMapEncodeTiled",
-                             reinterpret_cast<void **>(&choice.encode_map), error));
-
-    Tiling &tiling = choice.tiling;
-    split_row(shape, tiling);
-    choice.blocks = deal_strips(shape, device->processors, tiling);
-    const int chunk = chunk_values(shape);
-    shape_slot(shape.w_dtype, tiling.strip_rows, chunk, tiling.parts, choice, WEIGHTS);
-    shape_slot(shape.x_dtype, shape.n, chunk, tiling.parts, choice, ACTIVATIONS);
-    share_memory(shape, device->shared_bytes, choice);
-
-    plan->workspace_bytes = 0;
+    Workspace workspace;
+    if (shape.n <= few::MOST_TOKENS) {
+        TRY(few::plan(device, product_of(shape), routing_of(shape), &choice.few, error));
+    } else if (is_sliced(device, shape)) {
+        if (shape.n % few::MOST_TOKENS)
+            TRY(few::plan(device, product_of(rest_of(shape)), few::Routing::NONE, &choice.few, error));
+        const few::Cut rest = choice.few.alone;
+        TRY(few::plan(device, product_of(sixteens_of(shape)), few::Routing::NONE, &choice.few, error));
+        choice.few.beside = rest;
+    } else {
+        many::Job job = {};
+        TRY(prepare_kernel(pack, device, error));
+        TRY(many::plan(device, largest_part(shape), &job.cut, error));
+        lay_out(workspace, largest_part(shape), job);
+        choice.many = job.cut;
+    }
+    plan->workspace_bytes = workspace.bytes;
     store_choice(plan, choice);
     return DCD_OK;
-}
-
-// ---- The launch ----
-
-// With the widest copies that the plane's alignment allows threads to make.
-Plane describe_plane(const operand &tensor, int rows, uint32_t row_bytes, bool blocked, Box box) {
-    Plane plane = {tensor.data, tensor.stride[0], tensor.stride[1], row_bytes, rows, blocked};
-    if (blocked) plane.row_stride = int64_t(ceil_div(row_bytes, 4u)) * BLOCKED_TILE_BYTES;
-    const uint64_t bits = uintptr_t(plane.data) | plane.matrix_stride | plane.row_stride;
-    plane.route = bits % 4                        ? Route::BYTES
-                  : bits % PIECE_BYTES || blocked ? Route::WORDS
-                                                  : Route::PIECES;
-    plane.box = box;
-    return plane;
-}
-
-CUtensorMapSwizzle swizzle_for(int line_bytes) {
-    return line_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-           : line_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-           : line_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
-                              : CU_TENSOR_MAP_SWIZZLE_NONE;
-}
-
-// Routes the plane by a tensor map if there can be one. A map of values counts whole chunks, so it
-// cannot end a row inside one; a map of scales counts bytes.
-void try_map(Plane &plane, bool values, int matrices, EncodeMap encode, CUtensorMap &map) {
-    const Box &box = plane.box;
-    if (plane.route != Route::PIECES || (plane.rows > 1 && plane.row_stride == 0)) return;
-    if (values && plane.row_bytes % box.chunk_bytes) return;
-
-    const uint32_t line = std::min(box.chunk_bytes, LINE_BYTES), lines = box.chunk_bytes / line;
-    const cuuint64_t sizes[] = {values ? line : plane.row_bytes, lines, cuuint64_t(plane.rows),
-                                values ? plane.row_bytes / box.chunk_bytes : 1,
-                                cuuint64_t(plane.matrix_stride ? matrices : 1)};
-    const auto stride = [](int64_t bytes) { return cuuint64_t(bytes ? bytes : PIECE_BYTES); };
-    const cuuint64_t strides[] = {line, stride(plane.row_stride), stride(box.chunk_bytes),
-                                  stride(plane.matrix_stride)};
-    const cuuint32_t extents[] = {line, lines, cuuint32_t(box.rows), cuuint32_t(box.chunks), 1};
-    const cuuint32_t every[] = {1, 1, 1, 1, 1};
-    if (encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, COUNT_OF(sizes), const_cast<char *>(plane.data),
-               sizes, strides, extents, every, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(line),
-               CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS)
-        plane.route = Route::TENSOR_MAP;
-}
-
-void describe_feed(const Choice &choice, const gemv_args &args, Side side, Params &params) {
-    const gemv_shape &shape = args.shape;
-    const bool weights = side == WEIGHTS;
-    const dcd_dtype dtype = weights ? shape.w_dtype : shape.x_dtype;
-    const int matrices = weights ? shape.experts : shape.l, rows = weights ? shape.m : shape.n;
-    Feed &feed = params.feeds[side];
-
-    feed.ring = choice.sides[side].ring;
-    feed.values = describe_plane(weights ? args.w : args.x, rows, value_bytes(dtype, shape.k),
-                                 false, choice.sides[side].values);
-    try_map(feed.values, true, matrices, choice.encode_map, params.maps[side].values);
-    if (dtype == DCD_E2M1) {
-        feed.scales =
-            describe_plane(weights ? args.w_scale : args.x_scale, rows, shape.k / GEMV_GROUP,
-                           shape.blocked, choice.sides[side].scales);
-        try_map(feed.scales, false, matrices, choice.encode_map, params.maps[side].scales);
-    }
-    for (const Plane *plane : {&feed.values, &feed.scales}) {
-        if (plane->route == Route::TENSOR_MAP) feed.mapped_bytes += plane->box.bytes();
-        feed.gathered |= plane->route > Route::TENSOR_MAP;
-    }
 }
 
 dcd_code launch(const op_plan *plan, const op_args *op, const op_context *context,
                 dcd_error *error) {
     const gemv_args &args = op->gemv;
     const Choice choice = load_choice<Choice>(plan);
-    Params params = {};
-    describe_feed(choice, args, WEIGHTS, params);
-    describe_feed(choice, args, ACTIVATIONS, params);
-    params.tiling = choice.tiling;
-    params.m = args.shape.m;
-    params.n = args.shape.n;
-    params.l = args.shape.l;
-    params.experts = args.shape.experts;
-    params.alpha = args.alpha;
-    params.bias = args.bias;
-    params.expert_ids = args.expert_ids;
-    params.out = args.out;
-    params.fault = context->fault;
+    if (args.shape.n <= few::MOST_TOKENS) return launch_few(choice.few, args, context, error);
+    if (!choice.many.blocks) return launch_sliced(choice.few, args, context, error);
+    const Product part = largest_part(args.shape);
+    for (int l = 0; l < args.shape.l; l += part.l)
+        for (int token = 0; token < args.shape.n; token += part.n)
+            TRY(launch_part(choice.many, args, l, token, context, error));
+    return DCD_OK;
+}
 
-    LaunchShape grid = {dim3(choice.blocks), dim3(BLOCK_THREADS), size_t(choice.shared_bytes)};
-    grid.dependent = true;
-    return launch_kernel(choice.kernel, grid, context->stream, error, params);
+// ---- Two calls in a row ----
+
+bool fits_a_pair(const planned_call &call) {
+    const op_checked &checked = call.checked;
+    return !checked.empty && op_is_gemv(checked.op) && checked.args.gemv.shape.n <= OCTET &&
+           load_choice<Choice>(&call.plan).few.leading_bytes && may_start_early(checked.args.gemv, &call.context);
 }
 
 } // namespace
 } // namespace gemv
+
+// The second of two GEMVs starts beside the first. A small one that is independent, such as another
+// projection of the same input, also works beside it.
+dcd_code vendor_join(const planned_call *calls, int count, int *joined, dcd_error *error) {
+    using namespace gemv;
+    if (count < 2 || !fits_a_pair(calls[0]) || !fits_a_pair(calls[1])) return DCD_OK;
+    const bool independent = calls[1].independent && calls[1].checked.bytes < calls[0].checked.bytes / 8;
+    for (int i = 0; i < 2; i++)
+        TRY(launch_few(load_choice<Choice>(&calls[i].plan).few, calls[i].checked.args.gemv, &calls[i].context, error,
+                       {i == 1, independent}));
+    *joined = 2;
+    return DCD_OK;
+}
 
 VENDOR_KERNEL(gemv, gemv::plan, gemv::launch);

@@ -47,6 +47,16 @@ enum class Lines { ALONG_K, ACROSS_K };
 #define NAMES_64                                                                                   \
     NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"    \
              ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_128 \
+ NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71" \
+ ", %72, %73, %74, %75, %76, %77, %78, %79" \
+ ", %80, %81, %82, %83, %84, %85, %86, %87" \
+ ", %88, %89, %90, %91, %92, %93, %94, %95" \
+ ", %96, %97, %98, %99, %100, %101, %102, %103" \
+ ", %104, %105, %106, %107, %108, %109, %110, %111" \
+ ", %112, %113, %114, %115, %116, %117, %118, %119" \
+ ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define D64(i) D16(i), D16(i + 16), D16(i + 32), D16(i + 48)
 #define TYPED_WGMMA(type, n, add_name, operands, ...)                                              \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, " add_name ", 0;"                                 \
                  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type operands "; }"    \
@@ -60,12 +70,18 @@ enum class Lines { ALONG_K, ACROSS_K };
 // Starts d = a b, or d += a b. Neither `d` nor `a` may be touched until it has been waited for.
 template <class Half, Lines B_LINES, int COUNT>
 DEVICE void wgmma(float (&d)[COUNT], const uint32_t (&a)[4], uint64_t b, bool add = true) {
-    static_assert(COUNT == 8 || COUNT == 16 || COUNT == 32);
+    static_assert(COUNT == 8 || COUNT == 16 || COUNT == 32 || COUNT == 64 || COUNT == 128);
     if constexpr (COUNT == 8) {
         WGMMA(16, "%13", " {" NAMES_8 "}, {%8, %9, %10, %11}, %12, p, 1, 1, %14", D4(0), D4(4)
               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
     } else if constexpr (COUNT == 16) {
         WGMMA(32, "%21", " {" NAMES_16 "}, {%16, %17, %18, %19}, %20, p, 1, 1, %22", D16(0)
+              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+    } else if constexpr (COUNT == 128) {
+        WGMMA(256, "%133", " {" NAMES_128 "}, {%128, %129, %130, %131}, %132, p, 1, 1, %134", D64(0), D64(64)
+              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+    } else if constexpr (COUNT == 64) {
+        WGMMA(128, "%69", " {" NAMES_64 "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70", D64(0)
               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
     } else {
         WGMMA(64, "%37", " {" NAMES_32 "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38", D16(0), D16(16)
@@ -96,6 +112,8 @@ DEVICE void wgmma(float (&d)[COUNT], uint64_t a, uint64_t b, bool add = true) {
 #undef NAMES_16
 #undef NAMES_32
 #undef NAMES_64
+#undef NAMES_128
+#undef D64
 #undef TYPED_WGMMA
 #undef WGMMA
 

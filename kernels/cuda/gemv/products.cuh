@@ -1,0 +1,49 @@
+// Planning and launching the two kernels that multiply, for the GEMVs and for experts.
+#ifndef DECODED_KERNELS_CUDA_GEMV_PRODUCTS_CUH
+#define DECODED_KERNELS_CUDA_GEMV_PRODUCTS_CUH
+
+#include "kernels/cuda/gemv/describe.cuh"
+#include "kernels/cuda/gemv/many.cuh"
+#include "kernels/cuda/gemv/panel.cuh"
+
+namespace gemv {
+
+// The most shared memory with which two blocks fit an SM. Each also costs 1 KiB.
+inline int half_of_shared(const device_info *device) { return (device->shared_bytes - 1024) / 2; }
+
+namespace few {
+// A kernel that can fill its ring early leaves half of each SM to the one before or after it. But
+// two blocks of one kernel on an SM would leave another idle. So of two kernels, the leader asks for
+// a little over half, and the follower then finds one place on each SM.
+struct Cuts {
+    Cut beside, alone;
+    int leading_bytes;
+};
+// With Routing::PICKS, L is the most that it can be.
+dcd_code plan(const device_info *device, const Product &product, Routing routing, Cuts *cuts,
+              dcd_error *error);
+SlotShape weight_slot(const Product &product, const Cut &cut);
+// `least_bytes` is Cuts::leading_bytes, or 0 for a follower.
+dcd_code launch(const Product &product, Job job, int least_bytes, backend_stream *stream, dcd_error *error);
+} // namespace few
+
+namespace many {
+// For L matrices that each meet all N tokens.
+dcd_code plan(const device_info *device, const Product &product, Cut *cut, dcd_error *error);
+// For listed groups of N tokens on average.
+dcd_code plan_groups(const device_info *device, const Product &product, Cut *cut, dcd_error *error);
+// Fills in what follows from the rest of the job.
+dcd_code launch(const Product &product, Job job, backend_stream *stream, dcd_error *error);
+
+inline SlotShape weight_slot(const Product &product) {
+    SlotShape slot = shape_weights(product, MATH_WARPS * TILE_ROWS, 1);
+    slot.axes = Axes::BYTES;
+    return slot;
+}
+Packed take_packed(Workspace &workspace, const Product &product, int rows);
+void take_partials(Workspace &workspace, Job &job);
+} // namespace many
+
+} // namespace gemv
+
+#endif
