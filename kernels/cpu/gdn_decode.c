@@ -103,7 +103,8 @@ static int read_log(const cpu_call *call, int64_t number, int64_t head) {
     return entries;
 }
 
-static void end_log(const gdn_decode_args *args, int32_t slot, int64_t head, int entries, int added) {
+static void end_log(const gdn_decode_args *args, int32_t slot, int64_t head, int entries,
+                    int added) {
     const uint32_t counts = log_counts(entries, added, args->requests.drafts);
     memcpy(log_at(args, slot, head, LOG_NOTES, LOG_KEPT), &counts, sizeof counts);
 }

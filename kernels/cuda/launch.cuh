@@ -20,8 +20,11 @@ template <class Kernel>
 dcd_code prepare_kernel(Kernel *kernel, const device_info *device, dcd_error *error) {
     cudaFuncAttributes attributes;
     TRY(cuda_check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel", error));
-    // With one split between shared memory and L1 for all kernels, an SM need not drain to change it.
-    TRY(cuda_check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared), "choosing a kernel's shared memory", error));
+    // With one split between shared memory and L1 for all kernels, an SM need not drain to change
+    // it.
+    TRY(cuda_check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                        cudaSharedmemCarveoutMaxShared),
+                   "choosing a kernel's shared memory", error));
     const int dynamic_bytes = device->shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
     return cuda_check(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes),

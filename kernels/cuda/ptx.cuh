@@ -155,10 +155,11 @@ struct Mbarrier {
     }
     // With no branch.
     DEVICE void arrive_if(bool wanted) {
-        asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
-                     :
-                     : "r"(shared_address(this)), "r"(uint32_t{wanted})
-                     : "memory");
+        asm volatile(
+            "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+            :
+            : "r"(shared_address(this)), "r"(uint32_t{wanted})
+            : "memory");
     }
     DEVICE void arrive_expecting(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
@@ -303,10 +304,12 @@ DEVICE void store_shared_16(uint32_t address, uint4 value) {
 
 // With no branch.
 DEVICE void store_shared_16_if(bool wanted, uint32_t address, float4 value) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.shared.v4.f32 [%0], {%1, %2, %3, %4}; }"
-                 :
-                 : "r"(address), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(uint32_t{wanted})
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.shared.v4.f32 [%0], {%1, %2, %3, %4}; }"
+        :
+        : "r"(address), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
+          "r"(uint32_t{wanted})
+        : "memory");
 }
 
 DEVICE void store_shared_4(uint32_t address, uint32_t value) {

@@ -5,7 +5,8 @@
 // them. For a row with filters, the blocks also note each group's highest logit and score. The last
 // block then reads again only the groups that can matter:
 //
-//   top_k   usually leaves so few that the block sorts them. If not, it is a floor under the logits,
+//   top_k   usually leaves so few that the block sorts them. If not, it is a floor under the
+//   logits,
 //           found by counting. min_p is a floor too.
 //   top_p   is put to the best token above the floor: if the tokens above it weigh too much, the
 //           floor rises past it. The best that passes is the best of all that would.
@@ -81,7 +82,8 @@ DEVICE uint64_t best_of_list(const Row &row, const Shortlist &list, int count) {
     weights[thread] = weight;
     const float total = block_sum(kept ? weight : 0);
     float above = 0;
-    for (int i = 0; kept && i < thread; i++) above += list.sorted[i] >> 32 > own >> 32 ? weights[i] : 0;
+    for (int i = 0; kept && i < thread; i++)
+        above += list.sorted[i] >> 32 > own >> 32 ? weights[i] : 0;
     const bool passes =
         kept && weight >= settings.min_p && (settings.top_p == 0 || above < settings.top_p * total);
     return block_max(passes ? row.scored(score_of(own), token_of(own)) : 0);
@@ -132,7 +134,8 @@ DEVICE uint64_t best_of_filtered(const Groups<false> &groups, Shortlist &list, u
 DEVICE uint64_t rank_top(const Groups<true> &groups, Shortlist &list) {
     const uint32_t floor = groups.floor_of_top(SAMPLE_TOP_COUNT);
     const int count = groups.list(floor, list);
-    if (count <= THREADS) return static_cast<int>(threadIdx.x) < count ? list.sorted[threadIdx.x] : 0;
+    if (count <= THREADS)
+        return static_cast<int>(threadIdx.x) < count ? list.sorted[threadIdx.x] : 0;
 
     // Many are equal.
     uint64_t last = UINT64_MAX, next = last, own = 0;

@@ -64,8 +64,8 @@ template <bool RAW> struct Groups {
         return {top, block_sum(sum)};
     }
 
-    // Calls visit(chunk) for the thread's groups that reach `floor` and are `wanted`. A warp's threads
-    // go through theirs side by side.
+    // Calls visit(chunk) for the thread's groups that reach `floor` and are `wanted`. A warp's
+    // threads go through theirs side by side.
     template <class Wanted, class Visit>
     DEVICE void each_group(uint32_t floor, Wanted wanted, Visit visit) const {
         const int chunks = gridDim.x;
@@ -120,10 +120,12 @@ template <bool RAW> struct Groups {
         const int thread = threadIdx.x;
         if (thread == 0) list.count = list.group_count = 0;
         __syncthreads();
-        each_group(floor, [](int) { return true; }, [&](int chunk) {
-            const int place = atomicAdd(&list.group_count, 1);
-            if (place < THREADS) list.groups[place] = token_in(chunk, 0);
-        });
+        each_group(
+            floor, [](int) { return true; },
+            [&](int chunk) {
+                const int place = atomicAdd(&list.group_count, 1);
+                if (place < THREADS) list.groups[place] = token_in(chunk, 0);
+            });
         __syncthreads();
         if (list.group_count > THREADS) return list.group_count;
 #pragma unroll 1

@@ -4,7 +4,8 @@
 
 static bool may_share_bytes(const op_tensor *a, const op_tensor *b) {
     const uintptr_t first = (uintptr_t)a->data, second = (uintptr_t)b->data;
-    return a->layout.dtype && b->layout.dtype && first < second + (uint64_t)dcd_layout_span(&b->layout) &&
+    return a->layout.dtype && b->layout.dtype &&
+           first < second + (uint64_t)dcd_layout_span(&b->layout) &&
            second < first + (uint64_t)dcd_layout_span(&a->layout);
 }
 
@@ -14,7 +15,8 @@ static bool is_independent(const program *p, int index, dcd_sizes sizes, char *t
     const op_call call = program_call_at(p, index, sizes, temporaries);
     for (int i = 0; i < op_table[before.op].tensor_count; i++)
         for (int j = 0; j < op_table[call.op].tensor_count; j++)
-            if (((p->written[index - 1] >> i | p->written[index] >> j) & 1) && may_share_bytes(&before.tensors[i], &call.tensors[j]))
+            if (((p->written[index - 1] >> i | p->written[index] >> j) & 1) &&
+                may_share_bytes(&before.tensors[i], &call.tensors[j]))
                 return false;
     return true;
 }

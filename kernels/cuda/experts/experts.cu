@@ -19,13 +19,18 @@ struct Choice {
 };
 
 bool is_few(const experts_shape &s) {
-    return s.tokens <= few::MOST_TOKENS && s.tokens * s.picks <= FEW_PICKS && s.experts <= FEW_EXPERTS && s.width < INT32_MAX / FEW_PICKS;
+    return s.tokens <= few::MOST_TOKENS && s.tokens * s.picks <= FEW_PICKS &&
+           s.experts <= FEW_EXPERTS && s.width < INT32_MAX / FEW_PICKS;
 }
 // Of one part of a call, so that the workspace stays small.
-int part_tokens(const experts_shape &s) { return std::min(s.tokens, sorted::MOST_PICKS / std::max(s.picks, 1)); }
+int part_tokens(const experts_shape &s) {
+    return std::min(s.tokens, sorted::MOST_PICKS / std::max(s.picks, 1));
+}
 int part_picks(const experts_shape &s) { return part_tokens(s) * s.picks; }
 // One token's picks count as distinct, so that nothing stands between its ids and its weights.
-few::Routing routing_of(const experts_shape &s) { return s.tokens == 1 ? few::Routing::IDS : few::Routing::PICKS; }
+few::Routing routing_of(const experts_shape &s) {
+    return s.tokens == 1 ? few::Routing::IDS : few::Routing::PICKS;
+}
 int most_distinct(const experts_shape &s) {
     return std::max(s.tokens == 1 && is_few(s) ? s.picks : std::min(s.experts, part_picks(s)), 1);
 }
@@ -35,10 +40,12 @@ int tokens_of_expert(const experts_shape &s) {
     return is_few(s) ? s.tokens : divide_up(part_picks(s), most_distinct(s));
 }
 Product up_of(const experts_shape &s) {
-    return {s.up_dtype, DCD_BF16, s.up_scale_rows, 2 * s.width, s.hidden, tokens_of_expert(s), most_distinct(s), true, s.normed};
+    return {s.up_dtype,       DCD_BF16, s.up_scale_rows, 2 * s.width, s.hidden, tokens_of_expert(s),
+            most_distinct(s), true,     s.normed};
 }
 Product down_of(const experts_shape &s) {
-    return {s.down_dtype, DCD_BF16, s.down_scale_rows, s.hidden, s.width, tokens_of_expert(s), most_distinct(s), false};
+    return {s.down_dtype,     DCD_BF16, s.down_scale_rows, s.hidden, s.width, tokens_of_expert(s),
+            most_distinct(s), false};
 }
 
 Feed up_weights(const experts_args &a, const SlotShape &slot) {
@@ -48,7 +55,8 @@ Feed down_weights(const experts_args &a, const SlotShape &slot) {
     return describe_weights(down_of(a.shape), slot, a.shape.experts, a.w_down, a.w_down_scale);
 }
 Picks picks_of(const experts_args &a, int tokens, uint64_t *fault) {
-    return {a.expert_ids, a.expert_weights, a.shape.picks, tokens * a.shape.picks, a.shape.experts, EXPERTS_IDS, fault};
+    return {a.expert_ids,    a.expert_weights, a.shape.picks, tokens * a.shape.picks,
+            a.shape.experts, EXPERTS_IDS,      fault};
 }
 Outputs hidden_outputs(const experts_shape &s, const operand &hidden) {
     return {{}, {}, {}, hidden, s.width, true, true, down_of(s).format()};
@@ -66,15 +74,18 @@ dcd_code launch_dependent(Kernel kernel, LaunchShape shape, const Parameters &pa
 using DownKernel = void (*)(down::Job);
 
 DownKernel down_kernel(const experts_shape &s) {
-    return with_format<__nv_bfloat16>(down_of(s).format(), [tokens = s.tokens](auto chosen) -> DownKernel {
-        constexpr Format FORMAT = decltype(chosen)::value;
-        return tokens <= OCTET ? down::sum_experts<FORMAT, 1> : down::sum_experts<FORMAT, 2>;
-    });
+    return with_format<__nv_bfloat16>(
+        down_of(s).format(), [tokens = s.tokens](auto chosen) -> DownKernel {
+            constexpr Format FORMAT = decltype(chosen)::value;
+            return tokens <= OCTET ? down::sum_experts<FORMAT, 1> : down::sum_experts<FORMAT, 2>;
+        });
 }
 
 operand take_hidden(Workspace &workspace, const experts_shape &s) {
     const int64_t row = 2 * down_of(s).padded_k();
-    return {workspace.take<char>(most_distinct(s) * s.tokens * row), {row, most_distinct(s) * row}, DCD_BF16};
+    return {workspace.take<char>(most_distinct(s) * s.tokens * row),
+            {row, most_distinct(s) * row},
+            DCD_BF16};
 }
 
 SlotShape down_slot(const experts_shape &s, const down::Cut &cut) {
@@ -107,7 +118,8 @@ down::Cut cut_down(const device_info *device, const experts_shape &s, bool follo
     cut.shares_at = x.at + x.slots * x.slot_bytes;
     cut.alphas_at = cut.shares_at + shares;
     cut.sums_at = cut.alphas_at + alphas;
-    cut.shared_bytes = std::max(cut.sums_at + all_sums, follows ? 0 : half_of_shared(device) + BOX_ALIGN);
+    cut.shared_bytes =
+        std::max(cut.sums_at + all_sums, follows ? 0 : half_of_shared(device) + BOX_ALIGN);
     cut.blocks = device->processors;
     cut.follows = follows;
     return cut;
@@ -123,7 +135,8 @@ dcd_code plan_few(const device_info *device, const experts_shape &s, Choice &cho
     choice.leading_bytes = cuts.leading_bytes;
     // It can follow only a kernel with one block on each SM, and only with rings of some depth.
     down::Cut &down = choice.few_down = cut_down(device, s, true);
-    if (!cuts.leading_bytes || s.tokens > OCTET || down.w_ring.slots < 3 || down.x_ring.slots < 2) down = cut_down(device, s, false);
+    if (!cuts.leading_bytes || s.tokens > OCTET || down.w_ring.slots < 3 || down.x_ring.slots < 2)
+        down = cut_down(device, s, false);
     return DCD_OK;
 }
 
@@ -135,7 +148,8 @@ dcd_code launch_few(const Choice &choice, const experts_args &args, const op_con
     const operand hidden = take_hidden(workspace, s);
     const Picks picks = picks_of(args, s.tokens, context->fault);
     few::Job up = {up_weights(args, few::weight_slot(product, choice.few_up)),
-                   describe_tokens(product, shape_tokens(product, 1 << choice.few_up.part_shift), stacked(args.x), args.norm_weight),
+                   describe_tokens(product, shape_tokens(product, 1 << choice.few_up.part_shift),
+                                   stacked(args.x), args.norm_weight),
                    choice.few_up,
                    describe_norm(product, args.norm_weight, args.norm_eps, args.norm_offset),
                    hidden_outputs(s, hidden),
@@ -148,9 +162,18 @@ dcd_code launch_few(const Choice &choice, const experts_args &args, const op_con
     TRY(few::launch(product, up, choice.leading_bytes, context->stream, error));
 
     const down::Cut &cut = choice.few_down;
-    const down::Job down = {down_weights(args, down_slot(s, cut)), cut, hidden, s.width / OCTET, s.tokens, s.hidden / TILE_ROWS,
-                            {args.down_alpha, {}, stacked(args.residual), stacked(args.out), s.hidden}, picks};
-    return launch_dependent(down_kernel(s), {dim3(cut.blocks), dim3(few::THREADS), size_t(cut.shared_bytes)}, down, context, error);
+    const down::Job down = {
+        down_weights(args, down_slot(s, cut)),
+        cut,
+        hidden,
+        s.width / OCTET,
+        s.tokens,
+        s.hidden / TILE_ROWS,
+        {args.down_alpha, {}, stacked(args.residual), stacked(args.out), s.hidden},
+        picks};
+    return launch_dependent(down_kernel(s),
+                            {dim3(cut.blocks), dim3(few::THREADS), size_t(cut.shared_bytes)}, down,
+                            context, error);
 }
 
 // ---- Many tokens ----
@@ -174,11 +197,16 @@ struct Sorted {
         up.next = down.x = many::take_packed(workspace, down_of(s), rows);
         up.y = hidden_outputs(s, {});
         const int64_t row_bytes = int64_t{s.hidden} * sizeof(float);
-        down.y = {{}, {}, {}, {workspace.take<char>(rows * row_bytes), {0, row_bytes}, DCD_F32}, s.hidden};
+        down.y = {{},
+                  {},
+                  {},
+                  {workspace.take<char>(rows * row_bytes), {0, row_bytes}, DCD_F32},
+                  s.hidden};
         for (many::Job *job : {&up, &down}) {
             many::take_partials(workspace, *job);
             sorting.arrivals[job == &down] = job->arrivals;
-            sorting.arrival_counts[job == &down] = job->cut.splits ? job->cut.blocks * MATH_WARPS : 0;
+            sorting.arrival_counts[job == &down] =
+                job->cut.splits ? job->cut.blocks * MATH_WARPS : 0;
             job->groups = sorting.groups;
             job->group_count = sorting.group_count;
             job->early = true;
@@ -190,7 +218,9 @@ dcd_code plan_many(const device_info *device, const experts_shape &s, Choice &ch
                    Workspace &workspace, dcd_error *error) {
     int &warps = choice.sorting_warps;
     warps = std::clamp(divide_up(part_picks(s), WARP_SIZE), 1, sorted::SORT_THREADS / WARP_SIZE);
-    while (warps > 1 && sorted::sorting_bytes(part_picks(s), s.experts, warps) + 1024 > size_t(device->shared_bytes)) warps--;
+    while (warps > 1 && sorted::sorting_bytes(part_picks(s), s.experts, warps) + 1024 >
+                            size_t(device->shared_bytes))
+        warps--;
     TRY(many::plan_groups(device, up_of(s), &choice.up, error));
     TRY(many::plan_groups(device, down_of(s), &choice.down, error));
     const Sorted counted(choice, s, workspace);
@@ -213,19 +243,30 @@ dcd_code launch_part(const Choice &choice, const experts_args &args, int first,
     part.up.y.alpha = args.up_alpha;
     part.down.w = down_weights(args, many::weight_slot(down_of(s)));
     part.down.y.alpha = args.down_alpha;
-    const Tokens x = describe_unpacked(up_of(s), stacked(from(args.x, 0, first)), args.norm_weight, args.norm_eps, args.norm_offset);
+    const Tokens x = describe_unpacked(up_of(s), stacked(from(args.x, 0, first)), args.norm_weight,
+                                       args.norm_eps, args.norm_offset);
     const Spreading spreading = {x, part.up.x, part.down.x, s.width / OCTET, sorting.rows, s.picks};
-    Summing summing = {reinterpret_cast<const float *>(part.down.y.out.data), sorting.rows, sorting.picks,
-                       stacked(from(args.residual, 0, first)), stacked(from(args.out, 0, first)), s.hidden};
+    Summing summing = {reinterpret_cast<const float *>(part.down.y.out.data),
+                       sorting.rows,
+                       sorting.picks,
+                       stacked(from(args.residual, 0, first)),
+                       stacked(from(args.out, 0, first)),
+                       s.hidden};
     summing.picks.weights = from(args.expert_weights, 0, first);
 
-    TRY(launch_dependent(sort_picks, {dim3(1), dim3(SORT_THREADS), sorting_bytes(sorting.picks.count, s.experts, sorting.warps)},
-                         sorting, context, error));
-    TRY(launch_dependent(spread_tokens, {dim3(tokens), dim3(std::min(round_up(part.up.x.places, WARP_SIZE), PACK_THREADS))}, spreading, context, error));
+    TRY(launch_dependent(
+        sort_picks,
+        {dim3(1), dim3(SORT_THREADS), sorting_bytes(sorting.picks.count, s.experts, sorting.warps)},
+        sorting, context, error));
+    TRY(launch_dependent(
+        spread_tokens,
+        {dim3(tokens), dim3(std::min(round_up(part.up.x.places, WARP_SIZE), PACK_THREADS))},
+        spreading, context, error));
     TRY(many::launch(up_of(s), part.up, context->stream, error));
     TRY(many::launch(down_of(s), part.down, context->stream, error));
     const int across = std::min(divide_up(s.hidden / 4, SUM_THREADS), 8);
-    return launch_dependent(sum_results, {dim3(tokens, across), dim3(SUM_THREADS)}, summing, context, error);
+    return launch_dependent(sum_results, {dim3(tokens, across), dim3(SUM_THREADS)}, summing,
+                            context, error);
 }
 
 // ---- The op ----
@@ -233,7 +274,8 @@ dcd_code launch_part(const Choice &choice, const experts_args &args, int first,
 dcd_code plan(const device_info *device, const op_shape *op, op_plan *plan, dcd_error *error) {
     Choice choice = {};
     Workspace workspace;
-    TRY((is_few(op->experts) ? plan_few : plan_many)(device, op->experts, choice, workspace, error));
+    TRY((is_few(op->experts) ? plan_few : plan_many)(device, op->experts, choice, workspace,
+                                                     error));
     plan->workspace_bytes = workspace.bytes;
     store_choice(plan, choice);
     return DCD_OK;

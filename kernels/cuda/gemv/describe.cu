@@ -1,4 +1,5 @@
-// Describes a product's tensors to the rings that carry them, with a tensor map where there can be one.
+// Describes a product's tensors to the rings that carry them, with a tensor map where there can be
+// one.
 #include "kernels/cuda/gemv/describe.cuh"
 
 #include <algorithm>
@@ -16,10 +17,12 @@ SlotShape place_boxes(Box values, Box more, int boxes) {
 }
 
 // With the widest copies that the plane's alignment allows threads to make.
-Plane describe_plane(const operand &tensor, Box box, int chunk_stride, uint32_t row_bytes, int rows, bool blocked = false) {
+Plane describe_plane(const operand &tensor, Box box, int chunk_stride, uint32_t row_bytes, int rows,
+                     bool blocked = false) {
     Plane plane = {tensor.data, tensor.stride[0], tensor.stride[1], row_bytes, chunk_stride, rows};
     if (blocked) plane.row_stride = int64_t{divide_up(row_bytes, 4u)} * BLOCKED_TILE_BYTES;
-    const uint64_t bits = uintptr_t(plane.data) | plane.matrix_stride | plane.row_stride | chunk_stride;
+    const uint64_t bits =
+        uintptr_t(plane.data) | plane.matrix_stride | plane.row_stride | chunk_stride;
     plane.route = !tensor.data                    ? Route::ABSENT
                   : bits % 4                      ? Route::BYTES
                   : bits % PIECE_BYTES || blocked ? Route::WORDS
@@ -41,7 +44,8 @@ CUtensorMapSwizzle swizzle_for(int line_bytes) {
 // A map that counts chunks cannot end a row inside one.
 void try_map(Plane &plane, Axes kind, int matrices, CUtensorMap &map) {
     const Box &box = plane.box;
-    const bool in_bytes = kind == Axes::BYTES, repeats_a_row = plane.row_stride == 0 && (plane.rows > 1 || plane.gated);
+    const bool in_bytes = kind == Axes::BYTES,
+               repeats_a_row = plane.row_stride == 0 && (plane.rows > 1 || plane.gated);
     if (plane.route != Route::PIECES || repeats_a_row) return;
     if (in_bytes ? plane.row_bytes > INT32_MAX : plane.row_bytes % box.chunk_bytes) return;
 
@@ -52,11 +56,12 @@ void try_map(Plane &plane, Axes kind, int matrices, CUtensorMap &map) {
     const int line = std::min(box.chunk_bytes, LINE_BYTES), lines = box.chunk_bytes / line;
     const int halves = plane.gated ? 2 : 1;
     const Axis rows = {plane.rows, plane.row_stride, box.rows / halves};
-    const Axis axes[] = {{in_bytes ? plane.row_bytes : line, 1, line},
-                         kind == Axes::LINES ? Axis{lines, line, lines} : rows,
-                         kind == Axes::LINES ? rows : Axis{halves, plane.rows * plane.row_stride, halves},
-                         {in_bytes ? 1 : plane.row_bytes / box.chunk_bytes, box.chunk_bytes, box.chunks},
-                         {plane.matrix_stride ? matrices : 1, plane.matrix_stride, 1}};
+    const Axis axes[] = {
+        {in_bytes ? plane.row_bytes : line, 1, line},
+        kind == Axes::LINES ? Axis{lines, line, lines} : rows,
+        kind == Axes::LINES ? rows : Axis{halves, plane.rows * plane.row_stride, halves},
+        {in_bytes ? 1 : plane.row_bytes / box.chunk_bytes, box.chunk_bytes, box.chunks},
+        {plane.matrix_stride ? matrices : 1, plane.matrix_stride, 1}};
     cuuint64_t sizes[COUNT_OF(axes)], strides[COUNT_OF(axes)];
     cuuint32_t extents[COUNT_OF(axes)], every[COUNT_OF(axes)];
     for (size_t i = 0; i < COUNT_OF(axes); i++) {
@@ -65,9 +70,10 @@ void try_map(Plane &plane, Axes kind, int matrices, CUtensorMap &map) {
         extents[i] = axes[i].extent;
         every[i] = 1;
     }
-    if (encode_map.load()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, COUNT_OF(axes), const_cast<char *>(plane.data), sizes,
-                          strides + 1, extents, every, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(line), CU_TENSOR_MAP_L2_PROMOTION_NONE,
-                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS)
+    if (encode_map.load()(
+            &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, COUNT_OF(axes), const_cast<char *>(plane.data),
+            sizes, strides + 1, extents, every, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(line),
+            CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS)
         plane.route = Route::TENSOR_MAP;
 }
 
@@ -86,7 +92,8 @@ Feed feed_of(const Plane &values, const Plane &more, Axes axes, int matrices) {
 
 SlotShape shape_weights(const Product &p, int rows, int chunks, int boxes) {
     const int scale_bytes = p.format() == Format::NVFP4 ? PIECE_BYTES : int(sizeof(float));
-    const Box scales = {p.format() >= Format::E4M3_BLOCKS ? rows : 0, 1, std::max(chunks * scale_bytes, PIECE_BYTES)};
+    const Box scales = {p.format() >= Format::E4M3_BLOCKS ? rows : 0, 1,
+                        std::max(chunks * scale_bytes, PIECE_BYTES)};
     return place_boxes({rows, chunks, LINE_BYTES}, scales, boxes);
 }
 
@@ -100,22 +107,26 @@ SlotShape shape_tokens(const Product &p, int chunks) {
 Feed describe_weights(const Product &p, const SlotShape &slot, int matrices, const operand &w,
                       const operand &scale, bool blocked) {
     const int rows = p.gated ? p.m / 2 : p.m;
-    Plane values = describe_plane(w, slot.values, LINE_BYTES, int64_t{p.k} * LINE_BYTES / chunk_values(p.format()), rows);
-    Plane scales = p.format() == Format::NVFP4
-                       ? describe_plane(scale, slot.more, PIECE_BYTES, p.k / GEMV_GROUP, rows, blocked)
-                       : describe_plane(scale, slot.more, sizeof(float), p.chunks() * sizeof(float), rows);
+    Plane values = describe_plane(w, slot.values, LINE_BYTES,
+                                  int64_t{p.k} * LINE_BYTES / chunk_values(p.format()), rows);
+    Plane scales =
+        p.format() == Format::NVFP4
+            ? describe_plane(scale, slot.more, PIECE_BYTES, p.k / GEMV_GROUP, rows, blocked)
+            : describe_plane(scale, slot.more, sizeof(float), p.chunks() * sizeof(float), rows);
     scales.row_shift = p.scale_rows == GEMV_BLOCK ? 7 : 0;
     values.gated = scales.gated = p.gated;
     return feed_of(values, scales, slot.axes, matrices);
 }
 
-Feed describe_tokens(const Product &p, const SlotShape &slot, const operand &x, const operand &more, bool blocked) {
+Feed describe_tokens(const Product &p, const SlotShape &slot, const operand &x, const operand &more,
+                     bool blocked) {
     if (p.x_dtype == DCD_E2M1)
         return describe_weights({DCD_E2M1, DCD_E2M1, 1, p.n, p.k}, slot, p.l, x, more, blocked);
     const int values = chunk_values(p.format()), size = more.dtype == DCD_F32 ? 4 : 2;
     const Box weights = {1, slot.more.chunks, size * values, slot.more.at};
     return feed_of(describe_plane(x, slot.values, 2 * values, 2u * p.k, p.n),
-                   describe_plane({more.data}, weights, size * values, uint32_t(size) * p.k, 1), Axes::LINES, p.l);
+                   describe_plane({more.data}, weights, size * values, uint32_t(size) * p.k, 1),
+                   Axes::LINES, p.l);
 }
 
 dcd_code prepare_feeds(dcd_error *error) {

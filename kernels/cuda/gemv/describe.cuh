@@ -5,7 +5,6 @@
 #include "kernels/cuda/gemv/outputs.cuh"
 #include "kernels/cuda/gemv/packed.cuh"
 
-
 namespace gemv {
 
 template <class Integer> constexpr Integer round_up(Integer n, Integer step) {
@@ -49,14 +48,18 @@ Feed describe_tokens(const Product &p, const SlotShape &slot, const operand &x, 
 dcd_code prepare_feeds(dcd_error *error);
 
 inline bool is_aligned(const operand &tensor) {
-    return (reinterpret_cast<uintptr_t>(tensor.data) | tensor.stride[0] | tensor.stride[1]) % PIECE_BYTES == 0;
+    return (reinterpret_cast<uintptr_t>(tensor.data) | tensor.stride[0] | tensor.stride[1]) %
+               PIECE_BYTES ==
+           0;
 }
 
 inline Norm describe_norm(const Product &p, const operand &weight, float eps, float offset) {
-    return {weight.dtype, eps, offset, 1.0f / float(p.k), weight.dtype == p.x_dtype && (offset == 0 || offset == 1)};
+    return {weight.dtype, eps, offset, 1.0f / float(p.k),
+            weight.dtype == p.x_dtype && (offset == 0 || offset == 1)};
 }
 
-inline Tokens describe_unpacked(const Product &p, const operand &x, const operand &weight, float eps, float offset) {
+inline Tokens describe_unpacked(const Product &p, const operand &x, const operand &weight,
+                                float eps, float offset) {
     return {x, weight.data, describe_norm(p, weight, eps, offset), p.k / OCTET, is_aligned(x)};
 }
 

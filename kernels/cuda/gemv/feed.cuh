@@ -33,7 +33,8 @@ struct Box {
     int rows;                // of a gated matrix: the gate's, and then as many up rows
     int chunks, chunk_bytes; // powers of two
     int at;                  // from the start of the slot
-    int swizzle = ((chunk_bytes < LINE_BYTES ? chunk_bytes : LINE_BYTES) - 1) & -PIECE_BYTES; // the bits that it changes
+    int swizzle = ((chunk_bytes < LINE_BYTES ? chunk_bytes : LINE_BYTES) - 1) &
+                  -PIECE_BYTES; // the bits that it changes
 
     __host__ __device__ int row_bytes() const { return chunks * chunk_bytes; }
     __host__ __device__ int bytes() const { return rows * row_bytes(); }
@@ -107,7 +108,8 @@ DEVICE uint32_t kept(uint32_t value) { return lane_read(value, threadIdx.x % WAR
 class Slots {
   public:
     DEVICE Slots(const RingShape &shape, Barriers &barriers, const char *shared)
-        : shape(shape), slot(lane_read(shared_address(shared) + shape.at, 0)), barrier(lane_read(shared_address(&barriers), 0)) {}
+        : shape(shape), slot(lane_read(shared_address(shared) + shape.at, 0)),
+          barrier(lane_read(shared_address(&barriers), 0)) {}
 
     // Each waits for the next slot, and gives its address.
     DEVICE uint32_t next_empty() const { return empty().wait(parity ^ 1), slot; }
@@ -129,11 +131,14 @@ class Slots {
     // Waits for the slot that was filled `ago` slots before the next.
     DEVICE void await_earlier(int ago) const {
         const bool wraps = barrier % sizeof(Barriers) < ago * sizeof(Mbarrier);
-        at(barrier + ((wraps ? shape.slots : 0) - ago) * int(sizeof(Mbarrier))).wait(parity ^ wraps);
+        at(barrier + ((wraps ? shape.slots : 0) - ago) * int(sizeof(Mbarrier)))
+            .wait(parity ^ wraps);
     }
 
   private:
-    static DEVICE Mbarrier &at(uint32_t address) { return *static_cast<Mbarrier *>(__cvta_shared_to_generic(address)); }
+    static DEVICE Mbarrier &at(uint32_t address) {
+        return *static_cast<Mbarrier *>(__cvta_shared_to_generic(address));
+    }
 
     const RingShape &shape;
     uint32_t slot, barrier;
@@ -183,14 +188,17 @@ DEVICE void gather_plane(const Plane &plane, Corner corner, uint32_t slot, int n
     const uint32_t start = uint32_t(corner.chunk) * plane.chunk_stride;
     const int present = min(plane.row_bytes - start, uint32_t(box.row_bytes()));
 #pragma unroll 1
-    for (int i = threadIdx.x % WARP_SIZE * PIECE_BYTES; i < box.bytes(); i += WARP_SIZE * PIECE_BYTES) {
+    for (int i = threadIdx.x % WARP_SIZE * PIECE_BYTES; i < box.bytes();
+         i += WARP_SIZE * PIECE_BYTES) {
         const int row = i >> row_shift, byte = i & (box.row_bytes() - 1);
         const int within = row < first_half ? row : row - first_half;
         if (within >= plane.rows - corner.row) continue;
         const int bytes = min(max(present - byte, 0), PIECE_BYTES);
-        const char *from = row_address(plane, corner.matrix, corner.row + within + (row < first_half ? 0 : plane.rows));
+        const char *from = row_address(plane, corner.matrix,
+                                       corner.row + within + (row < first_half ? 0 : plane.rows));
         if (bytes) from += int64_t((start + byte) / 4) * word_stride;
-        const uint32_t to = box.offset(byte >> chunk_shift, row, byte & (box.chunk_bytes - 1), number);
+        const uint32_t to =
+            box.offset(byte >> chunk_shift, row, byte & (box.chunk_bytes - 1), number);
         gather_piece(slot + to, from, bytes, word_stride, plane.route);
     }
 }
@@ -216,9 +224,9 @@ template <Axes AXES>
 DEVICE void map_plane(const Plane &plane, const CUtensorMap &map, Corner corner, uint32_t to,
                       Mbarrier &full, uint64_t policy) {
     tensor_copy(to, &map,
-                {AXES == Axes::BYTES ? corner.chunk * plane.chunk_stride : 0, AXES == Axes::LINES ? 0 : corner.row,
-                 AXES == Axes::LINES ? corner.row : 0, AXES == Axes::BYTES ? 0 : corner.chunk,
-                 corner.matrix & plane.matrix_mask},
+                {AXES == Axes::BYTES ? corner.chunk * plane.chunk_stride : 0,
+                 AXES == Axes::LINES ? 0 : corner.row, AXES == Axes::LINES ? corner.row : 0,
+                 AXES == Axes::BYTES ? 0 : corner.chunk, corner.matrix & plane.matrix_mask},
                 full, policy);
 }
 
@@ -231,14 +239,17 @@ template <Axes AXES, bool GATHERS> struct Filler {
 
     DEVICE bool leads() const { return !GATHERS || threadIdx.x % WARP_SIZE == 0; }
 
-    // An empty slot gets its boxes, and is then closed. Their bytes may arrive before that counts them.
+    // An empty slot gets its boxes, and is then closed. Their bytes may arrive before that counts
+    // them.
     DEVICE void add(Corner corner, uint32_t slot, int number) const {
         constexpr Axes MORE = AXES == Axes::LINES ? Axes::LINES : Axes::BYTES;
         const Plane &values = feed.values, &more = feed.more;
         if (!GATHERS || (leads() && values.route == Route::TENSOR_MAP))
-            map_plane<AXES>(values, feed.values_map, corner, slot + number * values.box_bytes, ring.full(), policy);
+            map_plane<AXES>(values, feed.values_map, corner, slot + number * values.box_bytes,
+                            ring.full(), policy);
         if (leads() && more.route == Route::TENSOR_MAP)
-            map_plane<MORE>(more, feed.more_map, corner, slot + more.box.at + number * more.box_bytes, ring.full(), policy);
+            map_plane<MORE>(more, feed.more_map, corner,
+                            slot + more.box.at + number * more.box_bytes, ring.full(), policy);
         if constexpr (GATHERS) gather_box(feed, corner, slot, number);
     }
     DEVICE void close(int boxes) const {
@@ -256,7 +267,8 @@ template <Axes AXES, bool GATHERS> struct Filler {
 };
 
 // Calls use(filler) in the threads of the ring's warp that have work.
-template <Axes AXES, class Use> DEVICE void with_filler(const Feed &feed, Slots ring, uint64_t policy, Use use) {
+template <Axes AXES, class Use>
+DEVICE void with_filler(const Feed &feed, Slots ring, uint64_t policy, Use use) {
     if (feed.gathered) {
         use(Filler<AXES, true>{feed, ring, policy});
         wait_for_async_copies();

@@ -12,11 +12,13 @@ using Kernel = void (*)(Job);
 constexpr int X_BYTES_AHEAD = 48 << 10;
 
 template <class Half, Format FORMAT, bool NVFP4_X = false> Kernel kernel_of(int tokens) {
-    return tokens <= OCTET ? multiply_few<Half, FORMAT, NVFP4_X, 1> : multiply_few<Half, FORMAT, NVFP4_X, 2>;
+    return tokens <= OCTET ? multiply_few<Half, FORMAT, NVFP4_X, 1>
+                           : multiply_few<Half, FORMAT, NVFP4_X, 2>;
 }
 
 template <class Half> Kernel kernel_in(const Product &p) {
-    return with_format<Half>(p.format(), [&](auto format) { return kernel_of<Half, decltype(format)::value>(p.n); });
+    return with_format<Half>(
+        p.format(), [&](auto format) { return kernel_of<Half, decltype(format)::value>(p.n); });
 }
 
 Kernel kernel_for(const Product &p) {
@@ -73,7 +75,8 @@ SlotShape weight_slot(const Product &p, const Cut &cut) {
     return shape_weights(p, TILE_ROWS << cut.tile_shift(), 1 << cut.part_shift);
 }
 
-dcd_code plan(const device_info *device, const Product &p, Routing routing, Cuts *cuts, dcd_error *error) {
+dcd_code plan(const device_info *device, const Product &p, Routing routing, Cuts *cuts,
+              dcd_error *error) {
     Cut cut = {};
     split_row(p, cut);
     cut.blocks = device->processors;
@@ -95,13 +98,17 @@ dcd_code plan(const device_info *device, const Product &p, Routing routing, Cuts
     return prepare_kernel(kernel_for(p), device, error);
 }
 
-dcd_code launch(const Product &p, Job job, int least_bytes, backend_stream *stream, dcd_error *error) {
+dcd_code launch(const Product &p, Job job, int least_bytes, backend_stream *stream,
+                dcd_error *error) {
     const int64_t strips = int64_t{job.cut.strips} * job.l;
     job.each = int(strips / job.cut.blocks);
     job.extra = int(strips % job.cut.blocks);
     // A leader's idle blocks stay, or its follower would put two blocks on their SMs.
-    const int blocks = job.each || least_bytes || job.routing == Routing::PICKS ? job.cut.blocks : std::max(job.extra, 1);
-    LaunchShape shape = {dim3(blocks), dim3(THREADS), size_t(std::max(job.cut.shared_bytes, least_bytes))};
+    const int blocks = job.each || least_bytes || job.routing == Routing::PICKS
+                           ? job.cut.blocks
+                           : std::max(job.extra, 1);
+    LaunchShape shape = {dim3(blocks), dim3(THREADS),
+                         size_t(std::max(job.cut.shared_bytes, least_bytes))};
     shape.dependent = true;
     return launch_kernel(kernel_for(p), shape, stream, error, job);
 }

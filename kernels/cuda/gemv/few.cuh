@@ -48,7 +48,8 @@ DEVICE bool keeps_x(const Job &job) { return job.shared_x && job.cut.steps == 1;
 
 // ---- The feeding warps ----
 
-template <class Filler> DEVICE void feed_weights(const Job &job, Panel panel, const Picked &picked, Filler filler) {
+template <class Filler>
+DEVICE void feed_weights(const Job &job, Panel panel, const Picked &picked, Filler filler) {
     const Cut &cut = job.cut;
     const int strip_rows = job.y.tile_columns() << cut.tile_shift();
     int filled = job.early ? 0 : MAX_SLOTS;
@@ -61,7 +62,8 @@ template <class Filler> DEVICE void feed_weights(const Job &job, Panel panel, co
 #pragma unroll 1
             for (int left = panel.strips; left > 0; left--, strip++) {
                 if (strip == cut.strips) strip = 0, matrix = panel.matrix(job, picked, ++l);
-                if (filled < cut.w_ring.slots && filled++ >= EARLY_SLOTS) filler.ring.await_earlier(EARLY_SLOTS);
+                if (filled < cut.w_ring.slots && filled++ >= EARLY_SLOTS)
+                    filler.ring.await_earlier(EARLY_SLOTS);
                 filler.fill({matrix, strip * strip_rows, chunk});
             }
         }
@@ -98,9 +100,11 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS> class Multiplier 
     static constexpr float GAIN = W::GAIN * (NVFP4_X ? NVFP4_GAIN : 1);
 
     DEVICE Multiplier(const Job &job, Control &control, int warp)
-        : job(job), control(control), w_ring(job.cut.w_ring, control.w_barriers, reinterpret_cast<char *>(&control)),
-          x_ring(job.cut.x_ring, control.x_barriers, reinterpret_cast<char *>(&control)), warp(warp),
-          part(warp & ((1 << job.cut.part_shift) - 1)), w_place(W::place(job.w, part, warp >> job.cut.part_shift)) {
+        : job(job), control(control),
+          w_ring(job.cut.w_ring, control.w_barriers, reinterpret_cast<char *>(&control)),
+          x_ring(job.cut.x_ring, control.x_barriers, reinterpret_cast<char *>(&control)),
+          warp(warp), part(warp & ((1 << job.cut.part_shift) - 1)),
+          w_place(W::place(job.w, part, warp >> job.cut.part_shift)) {
         const int g = threadIdx.x % WARP_SIZE / 4, t = threadIdx.x % 4;
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
@@ -138,7 +142,8 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS> class Multiplier 
         const int g = threadIdx.x % WARP_SIZE / 4, t = threadIdx.x % 4;
 #pragma unroll
         for (int group = 0; group < GROUPS; group++)
-            if (t == g / 2) control.squares[4 * group + t][warp][g % 2] = warp == part ? squares[group] : 0;
+            if (t == g / 2)
+                control.squares[4 * group + t][warp][g % 2] = warp == part ? squares[group] : 0;
     }
 
   private:
@@ -146,7 +151,8 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS> class Multiplier 
     DEVICE void skip_step(int strips, bool has_x) {
         if (!has_x) x_ring.next_full(), __syncwarp(), x_ring.release();
 #pragma unroll 1
-        for (int strip = 0; strip < strips; strip++) w_ring.next_full(), __syncwarp(), w_ring.release();
+        for (int strip = 0; strip < strips; strip++)
+            w_ring.next_full(), __syncwarp(), w_ring.release();
     }
 
     DEVICE void take_x(float (&squares)[GROUPS]) {
@@ -173,7 +179,8 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS> class Multiplier 
     DEVICE void normalize(uint32_t slot, float (&squares)[GROUPS]) {
         const auto add_squares = [&] {
 #pragma unroll
-            for (int group = 0; group < GROUPS; group++) squares[group] += sum_of_squares<Half>(x[group]);
+            for (int group = 0; group < GROUPS; group++)
+                squares[group] += sum_of_squares<Half>(x[group]);
         };
         if (job.norm.in_pairs) {
             add_squares();
@@ -181,17 +188,21 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS> class Multiplier 
             for (int i = 0; i < OCTETS; i++) {
                 const uint4 weights = load_shared_16(slot + (norm_place ^ i * PIECE_BYTES));
 #pragma unroll
-                for (int group = 0; group < GROUPS; group++) x[group][i] = job.norm.weigh_pairs<Half>(x[group][i], weights);
+                for (int group = 0; group < GROUPS; group++)
+                    x[group][i] = job.norm.weigh_pairs<Half>(x[group][i], weights);
             }
         } else {
             add_squares();
             const int pieces = job.norm.dtype == DCD_F32 ? 2 : 1;
 #pragma unroll
             for (int i = 0; i < OCTETS; i++) {
-                const uint32_t at = job.x.more.box.offset(part, 0, (threadIdx.x % 4 * OCTETS + i) * pieces * PIECE_BYTES);
-                const uint4 low = load_shared_16(slot + at), high = load_shared_16(slot + (at ^ PIECE_BYTES));
+                const uint32_t at = job.x.more.box.offset(
+                    part, 0, (threadIdx.x % 4 * OCTETS + i) * pieces * PIECE_BYTES);
+                const uint4 low = load_shared_16(slot + at),
+                            high = load_shared_16(slot + (at ^ PIECE_BYTES));
 #pragma unroll
-                for (int group = 0; group < GROUPS; group++) x[group][i] = job.norm.weigh<Half>(x[group][i], low, high);
+                for (int group = 0; group < GROUPS; group++)
+                    x[group][i] = job.norm.weigh<Half>(x[group][i], low, high);
             }
         }
     }
@@ -203,14 +214,16 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS> class Multiplier 
         float4 earlier[GROUPS] = {}, products[GROUPS];
 #pragma unroll
         for (int group = 0; group < GROUPS; group++)
-            if (!first && group * OCTET < tokens_from_mine) earlier[group] = sums::load(entry + group * GROUP_BYTES);
+            if (!first && group * OCTET < tokens_from_mine)
+                earlier[group] = sums::load(entry + group * GROUP_BYTES);
         multiply_cell(weights, x, products);
         const float upper = weights.upper.block_scale(), lower = weights.lower.block_scale();
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
             const float4 &s = earlier[group], &p = products[group];
             store_shared_16_if(group * OCTET < tokens_from_mine, entry + group * GROUP_BYTES,
-                               {fmaf(p.x, upper, s.x), fmaf(p.y, upper, s.y), fmaf(p.z, lower, s.z), fmaf(p.w, lower, s.w)});
+                               {fmaf(p.x, upper, s.x), fmaf(p.y, upper, s.y), fmaf(p.z, lower, s.z),
+                                fmaf(p.w, lower, s.w)});
         }
     }
 
@@ -227,7 +240,8 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS> class Multiplier 
 // At the end of a panel a thread finishes one of its columns, for every few pairs of tokens.
 class Finisher {
   public:
-    DEVICE Finisher(const Job &job, const Control &control, const Panel &panel) : job(job), control(control) {
+    DEVICE Finisher(const Job &job, const Control &control, const Panel &panel)
+        : job(job), control(control) {
         const int shift = job.y.gated ? 3 : 4, strip_shift = shift + job.cut.tile_shift();
         const int number = threadIdx.x & ((1 << job.cut.column_shift) - 1);
         const int strip = number >> strip_shift, within = number - (strip << strip_shift);
@@ -257,10 +271,12 @@ class Finisher {
         const int pair_step = MATH_THREADS >> job.cut.column_shift;
 #pragma unroll 1
         for (int pair = first_pair();;) {
-            const float2 scales = job.norm.dtype && parts ? inverse_rms(pair, gain) : float2{gain, gain};
+            const float2 scales =
+                job.norm.dtype && parts ? inverse_rms(pair, gain) : float2{gain, gain};
             float2 values = outlet.weigh(0, sums::total(entry, parts), scales);
             if (job.y.gated) {
-                const float2 ups = outlet.weigh(1, sums::total(entry + sizeof(float2), parts), scales);
+                const float2 ups =
+                    outlet.weigh(1, sums::total(entry + sizeof(float2), parts), scales);
                 values = {swiglu(values.x, ups.x), swiglu(values.y, ups.y)};
             }
             outlet.store(job.y, values, 2 * pair + 1 < job.n);
@@ -274,13 +290,16 @@ class Finisher {
 
   private:
     DEVICE int first_pair() const { return threadIdx.x >> job.cut.column_shift; }
-    DEVICE void load_residual(int pair) { outlet.load_residual(job.y, l, 2 * pair, column, 2 * pair + 1 < job.n); }
+    DEVICE void load_residual(int pair) {
+        outlet.load_residual(job.y, l, 2 * pair, column, 2 * pair + 1 < job.n);
+    }
 
     DEVICE float2 inverse_rms(int pair, float gain) const {
         const float4 *twos = reinterpret_cast<const float4 *>(control.squares[pair]);
         const float4 a = twos[0], b = twos[1], c = twos[2], d = twos[3];
-        return {gain * job.norm.inverse_rms(((a.x + a.z) + (b.x + b.z)) + ((c.x + c.z) + (d.x + d.z))),
-                gain * job.norm.inverse_rms(((a.y + a.w) + (b.y + b.w)) + ((c.y + c.w) + (d.y + d.w)))};
+        return {
+            gain * job.norm.inverse_rms(((a.x + a.z) + (b.x + b.z)) + ((c.x + c.z) + (d.x + d.z))),
+            gain * job.norm.inverse_rms(((a.y + a.w) + (b.y + b.w)) + ((c.y + c.w) + (d.y + d.w)))};
     }
 
     const Job &job;
@@ -294,7 +313,8 @@ class Finisher {
 
 template <class Multiplier>
 DEVICE void multiply_block(const Job &job, Panel panel, Control &control, int warp) {
-    if (warp == MATH_WARPS - 1 && job.shared_x && !job.early && job.cut.steps > 2) prefetch_rows(job.x.values);
+    if (warp == MATH_WARPS - 1 && job.shared_x && !job.early && job.cut.steps > 2)
+        prefetch_rows(job.x.values);
     Multiplier multiplier(job, control, warp);
     if (job.routing != Routing::NONE) await_routing(job, panel, control.picked);
 #pragma unroll 1
@@ -315,7 +335,8 @@ DEVICE void multiply_block(const Job &job, Panel panel, Control &control, int wa
 // GROUPS is N / 8, rounded up. With one, two blocks fit an SM, so that a kernel can fill its ring
 // while the one before it still works.
 template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS>
-__global__ void __launch_bounds__(THREADS, 2 / GROUPS) multiply_few(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(THREADS, 2 / GROUPS)
+    multiply_few(const __grid_constant__ Job job) {
     extern __shared__ __align__(BOX_ALIGN) char shared[];
     Control &control = *reinterpret_cast<Control *>(shared);
     // The shuffle tells the compiler that the branches below do not split a warp.
@@ -334,14 +355,15 @@ __global__ void __launch_bounds__(THREADS, 2 / GROUPS) multiply_few(const __grid
     if (warp == W_WARP) {
         const Slots ring(job.cut.w_ring, control.w_barriers, shared);
         if (job.routing != Routing::NONE) await_routing(job, panel, control.picked);
-        return with_filler<Axes::CHUNKS>(job.w, ring, evict_first_policy(),
-                                         [&](auto filler) { feed_weights(job, panel, control.picked, filler); });
+        return with_filler<Axes::CHUNKS>(job.w, ring, evict_first_policy(), [&](auto filler) {
+            feed_weights(job, panel, control.picked, filler);
+        });
     }
     const Slots ring(job.cut.x_ring, control.x_barriers, shared);
     if (job.norm.dtype) prefetch_rows(job.x.more);
     if (job.routing != Routing::NONE) await_routing(job, panel, control.picked);
-    with_filler<NVFP4_X ? Axes::CHUNKS : Axes::LINES>(job.x, ring, evict_normal_policy(),
-                                                      [&](auto filler) { feed_tokens(job, panel, filler); });
+    with_filler<NVFP4_X ? Axes::CHUNKS : Axes::LINES>(
+        job.x, ring, evict_normal_policy(), [&](auto filler) { feed_tokens(job, panel, filler); });
 }
 
 } // namespace gemv::few

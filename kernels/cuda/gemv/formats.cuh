@@ -28,7 +28,9 @@ struct Order {
     bool interleaved;
 
     __host__ __device__ explicit constexpr Order(Format format)
-        : shift(format == Format::NVFP4 ? 3 : format >= Format::E4M3 ? 2 : 1),
+        : shift(format == Format::NVFP4  ? 3
+                : format >= Format::E4M3 ? 2
+                                         : 1),
           interleaved(format == Format::NVFP4) {}
 
     DEVICE uint32_t octet_at(uint32_t place) const {
@@ -55,8 +57,9 @@ template <class Half> DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
 
 template <class Half> DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
     using Half2 = std::conditional_t<IS_BF16<Half>, __nv_bfloat162, __half2>;
-    const Half2 sum = __hfma2(*reinterpret_cast<const Half2 *>(&a), *reinterpret_cast<const Half2 *>(&b),
-                              *reinterpret_cast<const Half2 *>(&c));
+    const Half2 sum =
+        __hfma2(*reinterpret_cast<const Half2 *>(&a), *reinterpret_cast<const Half2 *>(&b),
+                *reinterpret_cast<const Half2 *>(&c));
     return *reinterpret_cast<const uint32_t *>(&sum);
 }
 
@@ -118,7 +121,8 @@ template <class Half, Format FORMAT> class Row {
         const int t = threadIdx.x % 4;
         const int scale = FORMAT == Format::NVFP4 ? chunk * PIECE_BYTES + 4 * t : 4 * chunk;
         RowPlace at = {feed.values.box.offset(chunk, row, 2 * t * PIECE_BYTES, box)};
-        if constexpr (FORMAT >= Format::E4M3_BLOCKS) at.scales = feed.more.box.offset(0, row, scale, box);
+        if constexpr (FORMAT >= Format::E4M3_BLOCKS)
+            at.scales = feed.more.box.offset(0, row, scale, box);
         return at;
     }
 
@@ -128,14 +132,18 @@ template <class Half, Format FORMAT> class Row {
         pieces[1] = load_shared_16(slot + (at.values ^ PIECE_BYTES));
     }
 
-    DEVICE float block_scale() const { return FORMAT == Format::E4M3_BLOCKS ? __uint_as_float(scales) : 1; }
+    DEVICE float block_scale() const {
+        return FORMAT == Format::E4M3_BLOCKS ? __uint_as_float(scales) : 1;
+    }
 
     DEVICE uint4 widen(int octet, int term = 0) const {
         if constexpr (FORMAT == Format::NVFP4) {
             const uint2 lifted = lift_scales<Half>(scales);
-            return widen_e2m1<Half>(word(octet), twice<Half>(octet < 4 ? lifted.x : lifted.y, octet / 2 % 2));
+            return widen_e2m1<Half>(word(octet),
+                                    twice<Half>(octet < 4 ? lifted.x : lifted.y, octet / 2 % 2));
         } else if constexpr (FORMAT >= Format::E4M3) {
-            const uint2 low = widen_e4m3<Half>(word(2 * octet)), high = widen_e4m3<Half>(word(2 * octet + 1));
+            const uint2 low = widen_e4m3<Half>(word(2 * octet)),
+                        high = widen_e4m3<Half>(word(2 * octet + 1));
             return {low.x, low.y, high.x, high.y};
         } else if constexpr (TERMS == 2) {
             const uint4 &p = pieces[octet];
@@ -167,7 +175,8 @@ template <class HalfType, Format FORMAT> struct Quarter {
     using Half = HalfType;
     using One = Row<Half, FORMAT>;
     static constexpr int OCTETS = One::OCTETS, TERMS = One::TERMS;
-    static constexpr float GAIN = FORMAT == Format::NVFP4 ? NVFP4_GAIN : 1; // the widened values lack it
+    static constexpr float GAIN =
+        FORMAT == Format::NVFP4 ? NVFP4_GAIN : 1; // the widened values lack it
 
     struct Place {
         RowPlace upper, lower;
@@ -178,7 +187,8 @@ template <class HalfType, Format FORMAT> struct Quarter {
         const int row = tile * (gated ? TILE_ROWS / 2 : TILE_ROWS) + threadIdx.x % WARP_SIZE / 4;
         const int gap = gated ? feed.values.box.rows / 2 : TILE_ROWS / 2;
         const RowPlace upper = One::place(feed, chunk, row, box);
-        return {upper, {upper.values + gap * LINE_BYTES, One::place(feed, chunk, row + gap, box).scales}};
+        return {upper,
+                {upper.values + gap * LINE_BYTES, One::place(feed, chunk, row + gap, box).scales}};
     }
 
     One upper, lower;
@@ -197,7 +207,8 @@ template <class HalfType, Format FORMAT> struct Quarter {
 // 8 * group + g. The lane gets rows g and g + 8, each for tokens 2 t and 2 t + 1 of every group,
 // without their block scales.
 template <class W, int GROUPS>
-DEVICE void multiply_cell(const W &weights, const uint4 (&x)[GROUPS][W::OCTETS], float4 (&products)[GROUPS]) {
+DEVICE void multiply_cell(const W &weights, const uint4 (&x)[GROUPS][W::OCTETS],
+                          float4 (&products)[GROUPS]) {
     // Two chains hide the latency of mma. It truncates, so no chain outlives a chunk.
     float chains[GROUPS][2][4] = {};
 #pragma unroll

@@ -15,7 +15,8 @@ Product product_of(const gemv_shape &s) {
 }
 
 Feed weights_of(const gemv_args &args, const SlotShape &slot) {
-    return describe_weights(product_of(args.shape), slot, args.shape.experts, args.w, args.w_scale, args.shape.blocked);
+    return describe_weights(product_of(args.shape), slot, args.shape.experts, args.w, args.w_scale,
+                            args.shape.blocked);
 }
 
 Outputs outputs_of(const gemv_args &args) {
@@ -31,7 +32,8 @@ Picks ids_of(const gemv_args &args, uint64_t *fault) {
 
 bool may_start_early(const gemv_args &args, const op_context *context) {
     const uint32_t needed = 1U << GEMV_W | (args.w_scale.data ? 1U << GEMV_W_SCALE : 0) |
-                            (args.alpha.data ? 1U << GEMV_ALPHA : 0) | (args.bias.data ? 1U << GEMV_BIAS : 0);
+                            (args.alpha.data ? 1U << GEMV_ALPHA : 0) |
+                            (args.bias.data ? 1U << GEMV_BIAS : 0);
     return !args.shape.routed && (context->constants & needed) == needed;
 }
 
@@ -52,8 +54,9 @@ dcd_code launch_few(const few::Cuts &cuts, const gemv_args &args, const op_conte
     const bool early = may_start_early(args, context);
     const few::Cut &cut = early ? cuts.beside : cuts.alone;
     const few::Job job = {weights_of(args, few::weight_slot(product, cut)),
-                          describe_tokens(product, shape_tokens(product, 1 << cut.part_shift), args.x,
-                                          product.normed ? args.norm_weight : args.x_scale, args.shape.blocked),
+                          describe_tokens(product, shape_tokens(product, 1 << cut.part_shift),
+                                          args.x, product.normed ? args.norm_weight : args.x_scale,
+                                          args.shape.blocked),
                           cut,
                           describe_norm(product, args.norm_weight, args.norm_eps, args.norm_offset),
                           outputs_of(args),
@@ -74,7 +77,8 @@ dcd_code launch_few(const few::Cuts &cuts, const gemv_args &args, const op_conte
 bool is_sliced(const device_info *device, const gemv_shape &s) {
     const Product p = product_of(s);
     const int64_t cells = int64_t{p.tiles()} * p.chunks() * divide_up(s.n, few::MOST_TOKENS);
-    return s.l == 1 && !s.routed && cells <= (s.w_dtype == DCD_E2M1 ? 10 : 34) * MATH_WARPS * device->processors;
+    return s.l == 1 && !s.routed &&
+           cells <= (s.w_dtype == DCD_E2M1 ? 10 : 34) * MATH_WARPS * device->processors;
 }
 
 gemv_shape sixteens_of(gemv_shape shape) {
@@ -88,8 +92,8 @@ gemv_shape rest_of(gemv_shape shape) {
     return shape;
 }
 
-dcd_code launch_sliced(few::Cuts cuts, const gemv_args &args,
-                       const op_context *context, dcd_error *error) {
+dcd_code launch_sliced(few::Cuts cuts, const gemv_args &args, const op_context *context,
+                       dcd_error *error) {
     gemv_args sixteens = args, rest = args;
     sixteens.shape = sixteens_of(args.shape);
     rest.shape = rest_of(args.shape);
@@ -144,7 +148,9 @@ int *lay_out(Workspace &workspace, const Product &part, many::Job &job) {
 dcd_code launch_part(const many::Cut &cut, const gemv_args &args, int first_l, int first_token,
                      const op_context *context, dcd_error *error) {
     const Product part = largest_part(args.shape);
-    const auto in_part = [&](const operand &tensor) { return from(from(tensor, 0, first_l), 1, first_token); };
+    const auto in_part = [&](const operand &tensor) {
+        return from(from(tensor, 0, first_l), 1, first_token);
+    };
     many::Job job = {weights_of(args, many::weight_slot(part))};
     job.cut = cut;
     Workspace workspace = {static_cast<char *>(context->workspace)};
@@ -161,8 +167,14 @@ dcd_code launch_part(const many::Cut &cut, const gemv_args &args, int first_l, i
 
     const Packing packing = {
         describe_unpacked(part, in_part(args.x), args.norm_weight, args.norm_eps, args.norm_offset),
-        job.x, job.l_rows, ids_of(args, context->fault), first_l,
-        args.shape.routed ? job.l : 0, checked_ids, job.arrivals, cut.splits ? cut.blocks * MATH_WARPS : 0};
+        job.x,
+        job.l_rows,
+        ids_of(args, context->fault),
+        first_l,
+        args.shape.routed ? job.l : 0,
+        checked_ids,
+        job.arrivals,
+        cut.splits ? cut.blocks * MATH_WARPS : 0};
     LaunchShape shape = {dim3(job.n, job.l_rows ? job.l : 1),
                          dim3(std::min(round_up(job.x.places, WARP_SIZE), PACK_THREADS))};
     shape.dependent = true;
@@ -185,9 +197,11 @@ dcd_code plan(const device_info *device, const op_shape *op, op_plan *plan, dcd_
         TRY(few::plan(device, product_of(shape), routing_of(shape), &choice.few, error));
     } else if (is_sliced(device, shape)) {
         if (shape.n % few::MOST_TOKENS)
-            TRY(few::plan(device, product_of(rest_of(shape)), few::Routing::NONE, &choice.few, error));
+            TRY(few::plan(device, product_of(rest_of(shape)), few::Routing::NONE, &choice.few,
+                          error));
         const few::Cut rest = choice.few.alone;
-        TRY(few::plan(device, product_of(sixteens_of(shape)), few::Routing::NONE, &choice.few, error));
+        TRY(few::plan(device, product_of(sixteens_of(shape)), few::Routing::NONE, &choice.few,
+                      error));
         choice.few.beside = rest;
     } else {
         many::Job job = {};
@@ -219,7 +233,8 @@ dcd_code launch(const op_plan *plan, const op_args *op, const op_context *contex
 bool fits_a_pair(const planned_call &call) {
     const op_checked &checked = call.checked;
     return !checked.empty && op_is_gemv(checked.op) && checked.args.gemv.shape.n <= OCTET &&
-           load_choice<Choice>(&call.plan).few.leading_bytes && may_start_early(checked.args.gemv, &call.context);
+           load_choice<Choice>(&call.plan).few.leading_bytes &&
+           may_start_early(checked.args.gemv, &call.context);
 }
 
 } // namespace
@@ -230,10 +245,11 @@ bool fits_a_pair(const planned_call &call) {
 dcd_code vendor_join(const planned_call *calls, int count, int *joined, dcd_error *error) {
     using namespace gemv;
     if (count < 2 || !fits_a_pair(calls[0]) || !fits_a_pair(calls[1])) return DCD_OK;
-    const bool independent = calls[1].independent && calls[1].checked.bytes < calls[0].checked.bytes / 8;
+    const bool independent =
+        calls[1].independent && calls[1].checked.bytes < calls[0].checked.bytes / 8;
     for (int i = 0; i < 2; i++)
-        TRY(launch_few(load_choice<Choice>(&calls[i].plan).few, calls[i].checked.args.gemv, &calls[i].context, error,
-                       {i == 1, independent}));
+        TRY(launch_few(load_choice<Choice>(&calls[i].plan).few, calls[i].checked.args.gemv,
+                       &calls[i].context, error, {i == 1, independent}));
     *joined = 2;
     return DCD_OK;
 }

@@ -17,7 +17,8 @@ template <class Half> Kernel kernel_of(Format format, bool wide) {
 
 Kernel kernel_for(const Product &p, const Cut &cut) {
     const bool wide = cut.group_tokens > NARROW_TOKENS;
-    return p.in_bf16() ? kernel_of<__nv_bfloat16>(p.format(), wide) : kernel_of<__half>(p.format(), wide);
+    return p.in_bf16() ? kernel_of<__nv_bfloat16>(p.format(), wide)
+                       : kernel_of<__half>(p.format(), wide);
 }
 
 int64_t tasks_of(const Product &p, int group_tokens) {
@@ -25,25 +26,33 @@ int64_t tasks_of(const Product &p, int group_tokens) {
 }
 
 int most_blocks(const device_info *device, const Product &p, int group_tokens) {
-    return device->processors * (group_tokens <= NARROW_TOKENS && p.format() >= Format::E4M3 ? 2 : 1);
+    return device->processors *
+           (group_tokens <= NARROW_TOKENS && p.format() >= Format::E4M3 ? 2 : 1);
 }
 
 // See Piece::all_chunks.
-bool may_split(int64_t tasks, int chunks, int blocks) { return tasks * chunks < UINT32_MAX / (blocks + 1); }
+bool may_split(int64_t tasks, int chunks, int blocks) {
+    return tasks * chunks < UINT32_MAX / (blocks + 1);
+}
 
 double cycles(const device_info *device, const Product &p, const Cut &cut) {
     constexpr double L2_BYTES = 40, DRAM_BYTES = 1700; // a cycle: to one SM, and to all
     const int values = chunk_values(p.format()), tokens = std::min(p.n, cut.group_tokens);
     const double multiplying = values / 16.0 * cut.group_tokens, widening = 250 + 4.0 * values;
     const double loading = (weight_slot(p).bytes + 2.0 * tokens * values) / L2_BYTES;
-    const double chunk = std::max({multiplying + widening / 4, multiplying / 2 + widening, loading}) *
-                         (cut.blocks > device->processors ? 1.4 : 1);
+    const double chunk =
+        std::max({multiplying + widening / 4, multiplying / 2 + widening, loading}) *
+        (cut.blocks > device->processors ? 1.4 : 1);
 
-    const int64_t tasks = tasks_of(p, cut.group_tokens), rounds = divide_up<int64_t>(tasks, cut.blocks);
-    const double chunks = cut.splits ? divide_up<int64_t>(tasks * p.chunks(), cut.blocks) : rounds * p.chunks();
-    const double memory = double(p.l) * p.tiles() * p.chunks() * TILE_ROWS * LINE_BYTES / DRAM_BYTES;
+    const int64_t tasks = tasks_of(p, cut.group_tokens),
+                  rounds = divide_up<int64_t>(tasks, cut.blocks);
+    const double chunks =
+        cut.splits ? divide_up<int64_t>(tasks * p.chunks(), cut.blocks) : rounds * p.chunks();
+    const double memory =
+        double(p.l) * p.tiles() * p.chunks() * TILE_ROWS * LINE_BYTES / DRAM_BYTES;
     const double sharers = divide_up<int64_t>(cut.blocks, tasks) + (cut.blocks % tasks != 0);
-    const double gathering = cut.splits ? 2000 + (sharers + 1) * (300 + tokens * 512 / L2_BYTES) : 0;
+    const double gathering =
+        cut.splits ? 2000 + (sharers + 1) * (300 + tokens * 512 / L2_BYTES) : 0;
     return std::max(chunks * chunk, memory) + rounds * (300 + 16.0 * tokens) + gathering;
 }
 
@@ -52,12 +61,14 @@ dcd_code share_memory(const device_info *device, const Product &p, Cut *cut, dcd
     const int w_slot = weight_slot(p).bytes;
     const int x_slot = 2 * cut->group_tokens * batch_values(p.format(), cut->group_tokens);
     const int x_slots_of_chunk = 2 * cut->group_tokens * chunk_values(p.format()) / x_slot;
-    const int budget = cut->blocks > device->processors ? half_of_shared(device) : device->shared_bytes - 2048;
+    const int budget =
+        cut->blocks > device->processors ? half_of_shared(device) : device->shared_bytes - 2048;
     int left = budget - int(sizeof(Control)) - MATH_WARPS * TURN_BYTES;
     int w_slots = 0, x_slots = 0;
     // The rings grow in turn. Weights come from further away, so theirs reaches further ahead.
     for (;;) {
-        const bool x_next = x_slots < 2 || (w_slots >= 3 && x_slots < 4) || x_slots < std::min((w_slots - 2) * x_slots_of_chunk, 5);
+        const bool x_next = x_slots < 2 || (w_slots >= 3 && x_slots < 4) ||
+                            x_slots < std::min((w_slots - 2) * x_slots_of_chunk, 5);
         if (x_next && left >= x_slot)
             x_slots++, left -= x_slot;
         else if (w_slots < 6 && left >= w_slot)
@@ -78,7 +89,8 @@ dcd_code share_memory(const device_info *device, const Product &p, Cut *cut, dcd
 dcd_code plan(const device_info *device, const Product &p, Cut *best, dcd_error *error) {
     *best = {};
     const auto consider = [&](int tokens, int64_t blocks, bool splits) {
-        const Cut cut = {tokens, int(std::min<int64_t>(blocks, most_blocks(device, p, tokens))), splits};
+        const Cut cut = {tokens, int(std::min<int64_t>(blocks, most_blocks(device, p, tokens))),
+                         splits};
         if (splits && !may_split(tasks_of(p, tokens), p.chunks(), cut.blocks)) return;
         if (!best->blocks || cycles(device, p, cut) < cycles(device, p, *best)) *best = cut;
     };
@@ -98,10 +110,12 @@ dcd_code plan(const device_info *device, const Product &p, Cut *best, dcd_error 
 
 dcd_code plan_groups(const device_info *device, const Product &p, Cut *cut, dcd_error *error) {
     *cut = {NARROW_TOKENS};
-    while (cut->group_tokens < std::min(3 * p.n / 2, widest_group(p.format()))) cut->group_tokens *= 2;
+    while (cut->group_tokens < std::min(3 * p.n / 2, widest_group(p.format())))
+        cut->group_tokens *= 2;
     cut->blocks = most_blocks(device, p, cut->group_tokens);
     const int64_t tasks = tasks_of(p, cut->group_tokens);
-    cut->splits = tasks < 3 * cut->blocks && p.chunks() >= 4 && may_split(4 * tasks, p.chunks(), cut->blocks);
+    cut->splits =
+        tasks < 3 * cut->blocks && p.chunks() >= 4 && may_split(4 * tasks, p.chunks(), cut->blocks);
     return share_memory(device, p, cut, error);
 }
 
@@ -114,8 +128,11 @@ dcd_code launch(const Product &p, Job job, backend_stream *stream, dcd_error *er
     job.step_bands = step % job.bands;
     job.groups_of_l = divide_up(job.n, job.cut.group_tokens);
     job.aligned = is_aligned(job.y.out) && is_aligned(job.y.residual);
-    job.bare = job.y.out.dtype == DCD_F32 && p.m % TILE_ROWS == 0 && !p.gated && !p.normed && !job.y.bias.data && !job.y.residual.data;
-    LaunchShape shape = {dim3(job.cut.blocks), dim3(job.cut.group_tokens > NARROW_TOKENS ? WIDE_THREADS : NARROW_THREADS), size_t(job.cut.shared_bytes)};
+    job.bare = job.y.out.dtype == DCD_F32 && p.m % TILE_ROWS == 0 && !p.gated && !p.normed &&
+               !job.y.bias.data && !job.y.residual.data;
+    LaunchShape shape = {dim3(job.cut.blocks),
+                         dim3(job.cut.group_tokens > NARROW_TOKENS ? WIDE_THREADS : NARROW_THREADS),
+                         size_t(job.cut.shared_bytes)};
     shape.dependent = true;
     return launch_kernel(kernel_for(p, job.cut), shape, stream, error, job);
 }

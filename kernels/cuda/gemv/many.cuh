@@ -18,10 +18,12 @@
 
 namespace gemv::many {
 
-// The most tokens of a group, in the two kernels. The narrow one spends its time on widening weights,
-// so two of its blocks share an SM. The wide one's feeding warpgroup gives its registers away.
+// The most tokens of a group, in the two kernels. The narrow one spends its time on widening
+// weights, so two of its blocks share an SM. The wide one's feeding warpgroup gives its registers
+// away.
 constexpr int NARROW_TOKENS = 32, WIDE_TOKENS = 256;
-constexpr int NARROW_THREADS = MATH_THREADS + 2 * WARP_SIZE, WIDE_THREADS = MATH_THREADS + GROUP_THREADS;
+constexpr int NARROW_THREADS = MATH_THREADS + 2 * WARP_SIZE,
+              WIDE_THREADS = MATH_THREADS + GROUP_THREADS;
 // A warp finishes 32 tokens at a time, a lane each, through shared memory.
 constexpr int TURN_PITCH = TILE_ROWS + 4, TURN_BYTES = WARP_SIZE * TURN_PITCH * 4;
 
@@ -108,7 +110,9 @@ class Piece {
     };
     DEVICE Sharers sharers() const {
         const uint32_t start = (number * job.bands + band) * job.chunks;
-        const auto owner = [&](uint32_t chunk) { return int(((chunk + 1) * blocks() - 1) / all_chunks()); };
+        const auto owner = [&](uint32_t chunk) {
+            return int(((chunk + 1) * blocks() - 1) / all_chunks());
+        };
         const int first = owner(start);
         return {first, owner(start + job.chunks - 1), start_of(first) < start};
     }
@@ -117,7 +121,9 @@ class Piece {
     // A call that is split has few enough chunks for these products.
     DEVICE uint32_t all_chunks() const { return groups * job.bands * job.chunks; }
     DEVICE uint32_t blocks() const { return min(uint32_t(job.cut.blocks), all_chunks()); }
-    DEVICE uint32_t start_of(uint32_t block) const { return block * all_chunks() / max(blocks(), 1); }
+    DEVICE uint32_t start_of(uint32_t block) const {
+        return block * all_chunks() / max(blocks(), 1);
+    }
 
     DEVICE void step(int &of_group, int &of_band) const {
         of_group += job.step_groups, of_band += job.step_bands;
@@ -142,8 +148,8 @@ class Piece {
         }
         l = number / job.groups_of_l;
         first_token = (number - l * job.groups_of_l) * job.cut.group_tokens;
-        group = {job.matrices ? read_once(job.matrices + l) : job.first_matrix + l, l * job.l_rows + first_token,
-                 min(job.cut.group_tokens, job.n - first_token)};
+        group = {job.matrices ? read_once(job.matrices + l) : job.first_matrix + l,
+                 l * job.l_rows + first_token, min(job.cut.group_tokens, job.n - first_token)};
     }
 
     const Job &job;
@@ -188,17 +194,20 @@ template <int BATCH_SLABS, int CHUNK_SLABS> DEVICE void feed_tokens(const Job &j
 
 // ---- The outputs ----
 
-DEVICE Octet load_values(const operand &tensor, const char *row, uint32_t column, int count, bool whole) {
+DEVICE Octet load_values(const operand &tensor, const char *row, uint32_t column, int count,
+                         bool whole) {
     Octet octet;
     if (whole && tensor.dtype != DCD_F32)
         return Octet::unpack(tensor.dtype, load_once<uint4>(row + 2 * int64_t{column}));
 #pragma unroll
     for (int i = 0; i < OCTET; i++)
-        octet.value[i] = RawFloat::load(tensor.dtype, row, column + min(i, count - 1)).widen(tensor.dtype);
+        octet.value[i] =
+            RawFloat::load(tensor.dtype, row, column + min(i, count - 1)).widen(tensor.dtype);
     return octet;
 }
 
-DEVICE void store_values(dcd_dtype dtype, char *row, uint32_t column, const Octet &octet, int count, bool whole) {
+DEVICE void store_values(dcd_dtype dtype, char *row, uint32_t column, const Octet &octet, int count,
+                         bool whole) {
     const float *v = octet.value;
     if (whole && dtype == DCD_F32) {
         float4 *to = reinterpret_cast<float4 *>(row + 4 * int64_t{column});
@@ -216,7 +225,8 @@ DEVICE void store_values(dcd_dtype dtype, char *row, uint32_t column, const Octe
 
 // One token's 16 sums of a tile, which `scale` multiplies.
 template <class Half>
-DEVICE void finish_token(const Job &job, const Piece &piece, int tile, int token, const float *sums, float scale) {
+DEVICE void finish_token(const Job &job, const Piece &piece, int tile, int token, const float *sums,
+                         float scale) {
     const Outputs &y = job.y;
     const uint32_t first_column = uint32_t(tile) * y.tile_columns();
     const auto biased = [&](int run) {
@@ -230,7 +240,9 @@ DEVICE void finish_token(const Job &job, const Piece &piece, int tile, int token
         for (int i = 0; i < OCTET; i++) {
             const uint32_t column = first_column + i;
             if (run ? y.has_second_row(column) : column < uint32_t(y.columns))
-                octet.value[i] += y.load_bias(piece.group.matrix, run ? y.second_row(column) : column).widen(y.bias.dtype);
+                octet.value[i] +=
+                    y.load_bias(piece.group.matrix, run ? y.second_row(column) : column)
+                        .widen(y.bias.dtype);
         }
         return octet;
     };
@@ -247,14 +259,17 @@ DEVICE void finish_token(const Job &job, const Piece &piece, int tile, int token
             for (int i = 0; i < OCTET; i++) octet.value[i] = swiglu(octet.value[i], up.value[i]);
         }
         if (y.residual.data) {
-            const Octet more = load_values(y.residual, token_row(y.residual, piece.l, token), column, count, whole);
+            const Octet more = load_values(y.residual, token_row(y.residual, piece.l, token),
+                                           column, count, whole);
 #pragma unroll
             for (int i = 0; i < OCTET; i++) octet.value[i] += more.value[i];
         }
         if (y.arranged)
-            job.next.store(token, Order(job.next.format).place_of(column / OCTET), octet.pack<Half>());
+            job.next.store(token, Order(job.next.format).place_of(column / OCTET),
+                           octet.pack<Half>());
         else
-            store_values(y.out.dtype, token_row(y.out, piece.l, token), column, octet, count, whole);
+            store_values(y.out.dtype, token_row(y.out, piece.l, token), column, octet, count,
+                         whole);
     }
 }
 
@@ -271,7 +286,8 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
     DEVICE Worker(const Job &job, char *shared, int warp)
         : job(job), w_ring(job.cut.w_ring, reinterpret_cast<Control *>(shared)->weights, shared),
           x_ring(job.cut.x_ring, reinterpret_cast<Control *>(shared)->tokens, shared),
-          turn(reinterpret_cast<float *>(shared + job.cut.turn_at + warp * TURN_BYTES)), warp(warp), w_place(W::place(job.w, 0, warp)) {}
+          turn(reinterpret_cast<float *>(shared + job.cut.turn_at + warp * TURN_BYTES)), warp(warp),
+          w_place(W::place(job.w, 0, warp)) {}
 
     DEVICE void run() {
         wait_for_previous_grid();
@@ -279,10 +295,13 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
 #pragma unroll 1
         for (Piece piece(job); !piece.done(); piece.advance(), first = false) {
             const int tile = piece.band * MATH_WARPS + warp, matrix = piece.group.matrix;
-            const uint32_t column = uint32_t(tile) * job.y.tile_columns() + threadIdx.x % WARP_SIZE / 4;
+            const uint32_t column =
+                uint32_t(tile) * job.y.tile_columns() + threadIdx.x % WARP_SIZE / 4;
             float2 alphas = {};
-            if (matrix >= 0 && column < uint32_t(job.y.columns)) alphas.x = job.y.load_alpha(matrix, column);
-            if (matrix >= 0 && job.y.has_second_row(column)) alphas.y = job.y.load_alpha(matrix, job.y.second_row(column));
+            if (matrix >= 0 && column < uint32_t(job.y.columns))
+                alphas.x = job.y.load_alpha(matrix, column);
+            if (matrix >= 0 && job.y.has_second_row(column))
+                alphas.y = job.y.load_alpha(matrix, job.y.second_row(column));
             const float scale = load_scale(piece, 0);
 #pragma unroll
             for (float &sum : sums) sum = 0;
@@ -305,11 +324,13 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
         for (int chunk = piece.first_chunk; chunk < piece.end_chunk; chunk++) {
             const W weights(w_ring.next_full(), w_place);
             if constexpr (RESCALED) {
-                const float upper = weights.upper.block_scale(), lower = weights.lower.block_scale();
+                const float upper = weights.upper.block_scale(),
+                            lower = weights.lower.block_scale();
                 float own[TOKENS / 2];
                 multiply_chunk(weights, own, false);
 #pragma unroll
-                for (int i = 0; i < TOKENS / 2; i++) used[i] = fmaf(own[i], i & 2 ? lower : upper, used[i]);
+                for (int i = 0; i < TOKENS / 2; i++)
+                    used[i] = fmaf(own[i], i & 2 ? lower : upper, used[i]);
             } else {
                 multiply_chunk(weights, used, true);
             }
@@ -331,7 +352,8 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
                 for (int i = 0; i < SLAB_OCTETS; i++)
                     weights.widen(slab * SLAB_OCTETS + i, term, a[term][2 * i], a[term][2 * i + 1]);
             const bool new_slot = slab % BATCH_SLABS == 0;
-            b = new_slot ? static_cast<const Slab *>(__cvta_shared_to_generic(x_ring.next_full()))->describe()
+            b = new_slot ? static_cast<const Slab *>(__cvta_shared_to_generic(x_ring.next_full()))
+                               ->describe()
                          : b + job.cut.group_tokens * SLAB_ROW_BYTES / 16;
             pin(a);
             if (slab == 0) pin(d);
@@ -340,7 +362,8 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
             for (int term = 0; term < W::TERMS; term++)
 #pragma unroll
                 for (int step = 0; step < Slab::STEPS; step++)
-                    wgmma<Half, Lines::ALONG_K>(d, a[term][step], b + 2 * step, add || slab || term || step);
+                    wgmma<Half, Lines::ALONG_K>(d, a[term][step], b + 2 * step,
+                                                add || slab || term || step);
             wgmma_commit();
             if (slab) wgmma_wait<1>();
             if (slab && new_slot) arrive_as_warp(*used);
@@ -353,7 +376,8 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
 
     DEVICE float4 *partial(int block, bool later) const {
         const int quads = job.cut.group_tokens / OCTET;
-        return job.partials + ((2 * block + later) * MATH_WARPS + warp) * quads * WARP_SIZE + threadIdx.x % WARP_SIZE;
+        return job.partials + ((2 * block + later) * MATH_WARPS + warp) * quads * WARP_SIZE +
+               threadIdx.x % WARP_SIZE;
     }
 
     // Whether this warp came last, and now has the whole task's sums.
@@ -364,7 +388,8 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
 #pragma unroll
         for (int i = 0; i < MOST_TOKENS / OCTET; i++)
             if (OCTET * i < count)
-                __stcg(mine + i * WARP_SIZE, {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
+                __stcg(mine + i * WARP_SIZE,
+                       {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
         __threadfence();
         __syncwarp();
         int *arrivals = job.arrivals + sharers.first * MATH_WARPS + warp, earlier = 0;
@@ -376,11 +401,13 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
         for (float &sum : sums) sum = 0;
 #pragma unroll(MOST_TOKENS > NARROW_TOKENS ? 1 : 2)
         for (int block = sharers.first; block <= sharers.last; block++) {
-            const float4 *theirs = partial(block, block == sharers.first && sharers.first_began_earlier);
+            const float4 *theirs =
+                partial(block, block == sharers.first && sharers.first_began_earlier);
 #pragma unroll
             for (int i = 0; i < MOST_TOKENS / OCTET; i++) {
                 const float4 p = OCTET * i < count ? __ldcg(theirs + i * WARP_SIZE) : float4{};
-                sums[4 * i] += p.x, sums[4 * i + 1] += p.y, sums[4 * i + 2] += p.z, sums[4 * i + 3] += p.w;
+                sums[4 * i] += p.x, sums[4 * i + 1] += p.y, sums[4 * i + 2] += p.z,
+                    sums[4 * i + 3] += p.w;
             }
         }
         return true;
@@ -391,7 +418,8 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
         const int token = 2 * (threadIdx.x % 4);
         const int64_t stride = job.y.out.stride[1];
         const float upper = alphas.x * W::GAIN, lower = alphas.y * W::GAIN;
-        char *row = token_row(job.y.out, piece.l, piece.first_token + token) + int64_t{column} * sizeof(float);
+        char *row = token_row(job.y.out, piece.l, piece.first_token + token) +
+                    int64_t{column} * sizeof(float);
 #pragma unroll
         for (int i = 0; i < MOST_TOKENS / OCTET; i++, row += OCTET * stride) {
             if (OCTET * i >= piece.group.count) break;
@@ -399,7 +427,8 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
             for (int odd = 0; odd < 2; odd++) {
                 float *to = reinterpret_cast<float *>(row + odd * stride);
                 if (OCTET * i + token + odd >= piece.group.count) continue;
-                to[0] = sums[4 * i + odd] * upper, to[TILE_ROWS / 2] = sums[4 * i + 2 + odd] * lower;
+                to[0] = sums[4 * i + odd] * upper,
+                to[TILE_ROWS / 2] = sums[4 * i + 2 + odd] * lower;
             }
         }
     }
@@ -422,12 +451,14 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
                 if (start != which * WARP_SIZE) continue;
 #pragma unroll
                 for (int i = 0; i < 16; i++)
-                    turn[(i / 4 * OCTET + 2 * t + i % 2) * TURN_PITCH + i % 4 / 2 * 8 + g] = sums[16 * which + i] * (i & 2 ? alphas.y : alphas.x);
+                    turn[(i / 4 * OCTET + 2 * t + i % 2) * TURN_PITCH + i % 4 / 2 * 8 + g] =
+                        sums[16 * which + i] * (i & 2 ? alphas.y : alphas.x);
             }
             __syncwarp();
             if (start + lane < piece.group.count)
-                finish_token<Half>(job, piece, piece.band * MATH_WARPS + warp, piece.first_token + start + lane,
-                                   turn + lane * TURN_PITCH, scale);
+                finish_token<Half>(job, piece, piece.band * MATH_WARPS + warp,
+                                   piece.first_token + start + lane, turn + lane * TURN_PITCH,
+                                   scale);
             __syncwarp();
         }
     }
@@ -460,13 +491,15 @@ __global__ void __maxnreg__(WIDE ? 168 : 96) multiply_many(const __grid_constant
     } else {
         if constexpr (WIDE) shrink_registers<56>();
         if (warp == MATH_WARPS) {
-            const uint64_t policy = job.groups_of_l > 1 ? evict_normal_policy() : evict_first_policy();
+            const uint64_t policy =
+                job.groups_of_l > 1 ? evict_normal_policy() : evict_first_policy();
             with_filler<Axes::BYTES>(job.w, Slots(job.cut.w_ring, control.weights, shared), policy,
                                      [&](auto filler) { feed_weights(job, filler); });
         } else if (warp == MATH_WARPS + 1) {
             const Slots ring(job.cut.x_ring, control.tokens, shared);
             if (elect_one())
-                feed_tokens<batch_values(FORMAT, MOST_TOKENS) / SLAB_VALUES, chunk_values(FORMAT) / SLAB_VALUES>(job, ring);
+                feed_tokens<batch_values(FORMAT, MOST_TOKENS) / SLAB_VALUES,
+                            chunk_values(FORMAT) / SLAB_VALUES>(job, ring);
         }
     }
 }

@@ -9,7 +9,7 @@
 namespace gemv {
 
 struct Norm {
-    dcd_dtype dtype; // of its weights; DCD_NO_DTYPE if there is no norm
+    dcd_dtype dtype;              // of its weights; DCD_NO_DTYPE if there is no norm
     float eps, offset, per_value; // the last is 1 / K
     bool in_pairs; // the weights have x's type and the offset is 0 or 1: see weigh_pairs
 
@@ -33,7 +33,8 @@ struct Norm {
         const auto weighed = [&](uint32_t pair, uint32_t weight) {
             return multiply_add_pairs<Half>(pair, weight, multiply_pairs<Half>(pair, offsets));
         };
-        return {weighed(x.x, weights.x), weighed(x.y, weights.y), weighed(x.z, weights.z), weighed(x.w, weights.w)};
+        return {weighed(x.x, weights.x), weighed(x.y, weights.y), weighed(x.z, weights.z),
+                weighed(x.w, weights.w)};
     }
 };
 

@@ -18,14 +18,21 @@ struct Outputs {
 
     __host__ __device__ int tile_columns() const { return gated ? TILE_ROWS / 2 : TILE_ROWS; }
     // The row of the matrix behind a tile's second run, if that behind its first is `column`.
-    DEVICE uint32_t second_row(uint32_t column) const { return column + (gated ? columns : TILE_ROWS / 2); }
-    DEVICE bool has_second_row(uint32_t column) const { return column + (gated ? 0 : TILE_ROWS / 2) < uint32_t(columns); }
+    DEVICE uint32_t second_row(uint32_t column) const {
+        return column + (gated ? columns : TILE_ROWS / 2);
+    }
+    DEVICE bool has_second_row(uint32_t column) const {
+        return column + (gated ? 0 : TILE_ROWS / 2) < uint32_t(columns);
+    }
 
     DEVICE float load_alpha(int matrix, uint32_t row) const {
-        return alpha.data ? load_once<float>(alpha.data + matrix * alpha.stride[0] + row * alpha.stride[1]) : 1;
+        return alpha.data
+                   ? load_once<float>(alpha.data + matrix * alpha.stride[0] + row * alpha.stride[1])
+                   : 1;
     }
     DEVICE RawFloat load_bias(int matrix, uint32_t row) const {
-        return bias.data ? RawFloat::load(bias.dtype, bias.data + matrix * bias.stride[0], row) : RawFloat{};
+        return bias.data ? RawFloat::load(bias.dtype, bias.data + matrix * bias.stride[0], row)
+                         : RawFloat{};
     }
 };
 
@@ -57,7 +64,8 @@ class Outlet {
         if (y.alpha.data) {
             const char *first = y.alpha.data + matrix * y.alpha.stride[0];
             alpha[0] = load_once<float>(first + column * y.alpha.stride[1]);
-            if (y.gated) alpha[1] = load_once<float>(first + (column + y.columns) * y.alpha.stride[1]);
+            if (y.gated)
+                alpha[1] = load_once<float>(first + (column + y.columns) * y.alpha.stride[1]);
         }
         if (!y.bias.data) return;
         bias[0] = y.load_bias(matrix, column).widen(y.bias.dtype);
@@ -68,7 +76,8 @@ class Outlet {
         if (!y.residual.data) return;
         const char *row = token_row(y.residual, l, token);
         const RawFloat first = RawFloat::load(y.residual.dtype, row, column);
-        const RawFloat second = RawFloat::load(y.residual.dtype, both ? row + y.residual.stride[1] : row, column);
+        const RawFloat second =
+            RawFloat::load(y.residual.dtype, both ? row + y.residual.stride[1] : row, column);
         residual = {first.widen(y.residual.dtype), second.widen(y.residual.dtype)};
     }
 
@@ -76,7 +85,8 @@ class Outlet {
 
     // `scales` multiply each token's sums. Run 1 is the up row of a gated matrix.
     DEVICE float2 weigh(int run, float2 sums, float2 scales) const {
-        return {fmaf(sums.x * scales.x, alpha[run], bias[run]), fmaf(sums.y * scales.y, alpha[run], bias[run])};
+        return {fmaf(sums.x * scales.x, alpha[run], bias[run]),
+                fmaf(sums.y * scales.y, alpha[run], bias[run])};
     }
 
     DEVICE void store(const Outputs &y, float2 values, bool both) const {
@@ -87,7 +97,8 @@ class Outlet {
             if (both) *reinterpret_cast<float *>(next) = values.y;
             return;
         }
-        const uint32_t pair = y.out.dtype == DCD_F16 ? pack_pair<__half>(values.x, values.y) : pack_pair<__nv_bfloat16>(values.x, values.y);
+        const uint32_t pair = y.out.dtype == DCD_F16 ? pack_pair<__half>(values.x, values.y)
+                                                     : pack_pair<__nv_bfloat16>(values.x, values.y);
         *reinterpret_cast<uint16_t *>(to) = pair;
         if (both) *reinterpret_cast<uint16_t *>(next) = pair >> 16;
     }
@@ -98,11 +109,12 @@ class Outlet {
     float2 residual = {};
 };
 
-// A strip's sums in shared memory: [pair of tokens][warp][g]. An entry is a lane's accumulator: rows
-// g and g + 8 of both tokens. The 8 are permuted against bank conflicts.
+// A strip's sums in shared memory: [pair of tokens][warp][g]. An entry is a lane's accumulator:
+// rows g and g + 8 of both tokens. The 8 are permuted against bank conflicts.
 namespace sums {
 
-constexpr int ENTRY_BYTES = sizeof(float4), WARP_BYTES = 8 * ENTRY_BYTES, PAIR_BYTES = MATH_WARPS * WARP_BYTES;
+constexpr int ENTRY_BYTES = sizeof(float4), WARP_BYTES = 8 * ENTRY_BYTES,
+              PAIR_BYTES = MATH_WARPS * WARP_BYTES;
 
 DEVICE uint32_t entry(int pair, int warp, int g) {
     return pair * PAIR_BYTES + warp * WARP_BYTES + (g ^ pair % 4 * 2) * ENTRY_BYTES;
@@ -114,7 +126,8 @@ DEVICE uint32_t of_later_pair(uint32_t entry, int pair, int later) {
 
 DEVICE float4 load(uint32_t entry) {
     const uint4 bits = load_shared_16(entry);
-    return {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z), __uint_as_float(bits.w)};
+    return {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
+            __uint_as_float(bits.w)};
 }
 
 // Of one row, over `parts` neighbouring warps, in a fixed order.
@@ -125,10 +138,12 @@ DEVICE float2 total(uint32_t first, int parts) {
     };
     const auto plus = [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; };
     if (parts == MATH_WARPS)
-        return plus(plus(plus(term(0), term(1)), plus(term(2), term(3))), plus(plus(term(4), term(5)), plus(term(6), term(7))));
+        return plus(plus(plus(term(0), term(1)), plus(term(2), term(3))),
+                    plus(plus(term(4), term(5)), plus(term(6), term(7))));
     float2 sum = {};
 #pragma unroll
-    for (int part = 0; part < MATH_WARPS - 1; part++) sum = plus(sum, part < parts ? term(part) : float2{});
+    for (int part = 0; part < MATH_WARPS - 1; part++)
+        sum = plus(sum, part < parts ? term(part) : float2{});
     return sum;
 }
 

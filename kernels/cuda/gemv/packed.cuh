@@ -1,5 +1,6 @@
-// x as the kernel for many tokens wants it: times its norm's weights, in the weights' order, and cut into wgmma's
-// swizzled slabs of 64 columns, so that one bulk copy brings any run of rows of a slab.
+// x as the kernel for many tokens wants it: times its norm's weights, in the weights' order, and
+// cut into wgmma's swizzled slabs of 64 columns, so that one bulk copy brings any run of rows of a
+// slab.
 #ifndef DECODED_KERNELS_CUDA_GEMV_PACKED_CUH
 #define DECODED_KERNELS_CUDA_GEMV_PACKED_CUH
 
@@ -26,7 +27,8 @@ struct Packed {
         char *line = data + place / 8 * slab_stride + int64_t{row} * SLAB_ROW_BYTES + place % 4 * 4;
 #pragma unroll
         for (int j = 0; j < 4; j++)
-            *reinterpret_cast<uint32_t *>(line + (((place & 4) + j) ^ row % ROW_GROUP) * 16) = words[j];
+            *reinterpret_cast<uint32_t *>(line + (((place & 4) + j) ^ row % ROW_GROUP) * 16) =
+                words[j];
     }
 };
 
@@ -42,7 +44,8 @@ struct Tokens {
         const char *from = row + int64_t{octet} * 16;
         if (aligned) return load_once<uint4>(from);
         const auto word = [&](int i) {
-            return load_once<uint16_t>(from + 4 * i) | uint32_t{load_once<uint16_t>(from + 4 * i + 2)} << 16;
+            return load_once<uint16_t>(from + 4 * i) |
+                   uint32_t{load_once<uint16_t>(from + 4 * i + 2)} << 16;
         };
         return {word(0), word(1), word(2), word(3)};
     }
@@ -51,16 +54,20 @@ struct Tokens {
     template <class Half> DEVICE uint4 weigh(uint4 values, int octet, float &squares) const {
         const bool wide = norm.dtype == DCD_F32;
         const char *from = norm_weight + int64_t{octet} * (wide ? 32 : 16);
-        const uint4 low = load_once<uint4>(from), high = wide ? load_once<uint4>(from + 16) : uint4{};
+        const uint4 low = load_once<uint4>(from),
+                    high = wide ? load_once<uint4>(from + 16) : uint4{};
 #pragma unroll
-        for (const float value : Octet::unpack<Half>(values).value) squares = fmaf(value, value, squares);
-        return norm.in_pairs ? norm.weigh_pairs<Half>(values, low) : norm.weigh<Half>(values, low, high);
+        for (const float value : Octet::unpack<Half>(values).value)
+            squares = fmaf(value, value, squares);
+        return norm.in_pairs ? norm.weigh_pairs<Half>(values, low)
+                             : norm.weigh<Half>(values, low, high);
     }
 };
 
 // A block packs one token into each of the rows that for_each_row(use) names.
 template <class Rows>
-DEVICE void pack_token(const Tokens &tokens, int l, int token, const Packed &to, Rows for_each_row) {
+DEVICE void pack_token(const Tokens &tokens, int l, int token, const Packed &to,
+                       Rows for_each_row) {
     __shared__ float by_warp[PACK_THREADS / WARP_SIZE];
     const char *from = tokens.x.data + l * tokens.x.stride[0] + token * tokens.x.stride[1];
     float squares = 0;
@@ -68,8 +75,9 @@ DEVICE void pack_token(const Tokens &tokens, int l, int token, const Packed &to,
         const int octet = Order(to.format).octet_at(place);
         uint4 values = octet < tokens.octets ? tokens.load(from, octet) : uint4{};
         if (tokens.norm.dtype && octet < tokens.octets)
-            values = tokens.x.dtype == DCD_F16 ? tokens.weigh<__half>(values, octet, squares)
-                                               : tokens.weigh<__nv_bfloat16>(values, octet, squares);
+            values = tokens.x.dtype == DCD_F16
+                         ? tokens.weigh<__half>(values, octet, squares)
+                         : tokens.weigh<__nv_bfloat16>(values, octet, squares);
         for_each_row([&](int row) { to.store(row, place, values); });
     }
     if (!tokens.norm.dtype) return;

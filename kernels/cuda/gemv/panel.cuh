@@ -50,8 +50,8 @@ struct Job {
     Picks picks;
     Routing routing;
     int l, n;
-    bool shared_x;   // by all matrices
-    bool early;      // the weights, alpha and the bias may be read while the previous kernel runs
+    bool shared_x;    // by all matrices
+    bool early;       // the weights, alpha and the bias may be read while the previous kernel runs
     bool holds_next;  // the next kernel may start only once the previous one has ended
     bool independent; // of the previous kernel, which holds this one back in that way
     int each, extra;  // see Panel
@@ -79,7 +79,9 @@ class Panel {
     }
 
     DEVICE bool done() const { return left == 0; }
-    DEVICE int matrices(const Job &job) const { return uint32_t(strip + left - 1) / job.cut.strips + 1; }
+    DEVICE int matrices(const Job &job) const {
+        return uint32_t(strip + left - 1) / job.cut.strips + 1;
+    }
 
     // Negative if its outputs are zeros.
     DEVICE int matrix(const Job &job, const Picked &picked, int of_l) const {

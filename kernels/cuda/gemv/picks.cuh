@@ -16,7 +16,9 @@ struct Picks {
     int tensor; // the ids' number in a fault word
     uint64_t *fault;
 
-    DEVICE const int *address(int pick) const { return entry<int>(ids, pick / width, pick % width); }
+    DEVICE const int *address(int pick) const {
+        return entry<int>(ids, pick / width, pick % width);
+    }
 
     // Negative if there is none, or if it is out of range.
     DEVICE int checked_expert(int pick, const int *id) const {

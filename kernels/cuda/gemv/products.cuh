@@ -13,8 +13,8 @@ inline int half_of_shared(const device_info *device) { return (device->shared_by
 
 namespace few {
 // A kernel that can fill its ring early leaves half of each SM to the one before or after it. But
-// two blocks of one kernel on an SM would leave another idle. So of two kernels, the leader asks for
-// a little over half, and the follower then finds one place on each SM.
+// two blocks of one kernel on an SM would leave another idle. So of two kernels, the leader asks
+// for a little over half, and the follower then finds one place on each SM.
 struct Cuts {
     Cut beside, alone;
     int leading_bytes;
@@ -24,7 +24,8 @@ dcd_code plan(const device_info *device, const Product &product, Routing routing
               dcd_error *error);
 SlotShape weight_slot(const Product &product, const Cut &cut);
 // `least_bytes` is Cuts::leading_bytes, or 0 for a follower.
-dcd_code launch(const Product &product, Job job, int least_bytes, backend_stream *stream, dcd_error *error);
+dcd_code launch(const Product &product, Job job, int least_bytes, backend_stream *stream,
+                dcd_error *error);
 } // namespace few
 
 namespace many {

@@ -164,7 +164,8 @@ dcd_code launch(const op_plan *, const op_args *all, const op_context *context, 
                           is_constant(context, CONV_BIAS, args.filter.bias);
     constexpr int LONGEST = 4 * RUN;
     const bool prompts = !batch.drafts && batch.tokens > batch.batch && batch.tokens > LONGEST;
-    return launch_conv(args, batch, {prompts ? LONGEST : MAX_TOKENS, true, constant}, context->stream, error);
+    return launch_conv(args, batch, {prompts ? LONGEST : MAX_TOKENS, true, constant},
+                       context->stream, error);
 }
 
 } // namespace

@@ -82,7 +82,8 @@ dcd_code launch(const op_plan *plan, const op_args *all, const op_context *conte
                            context->stream, error);
     };
     const auto start = [&](Kernel kernel, dim3 grid, unsigned threads, unsigned cluster) {
-        return launch_kernel(kernel, {grid, threads, 0, cluster, true}, context->stream, error, call);
+        return launch_kernel(kernel, {grid, threads, 0, cluster, true}, context->stream, error,
+                             call);
     };
     if (shape.logs) TRY(convolve());
     TRY(start(choice.first, dim3(choice.split * shape.value_heads, shape.batch), ROW_THREADS,

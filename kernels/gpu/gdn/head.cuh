@@ -23,7 +23,7 @@ struct Decode {
     // What may be read before the previous kernel has ended: the weights; and with them the
     // indices, the states and the logs.
     bool early_weights, early_state;
-    int longest; // of the requests that decode_tokens runs
+    int longest;       // of the requests that decode_tokens runs
     uint32_t *readers; // for each request and key head; see tokens.cuh
     Mixers *mixers;    // see prompts.cuh
 };

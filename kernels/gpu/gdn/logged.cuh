@@ -1,10 +1,10 @@
 // gdn_decode with tokens that stay in a log. Grid: (HV, requests). The state is laid out as in
 // rows.cuh, and the tokens as in pieces.cuh.
 //
-// A step is S' = d S (I - beta k k^T) + beta v k^T, so S' x = S x' + c v, where c = beta (k . x) and
-// x' = d (x - c k). A token's q goes back in this way through itself and all the tokens before it,
-// while the state is still on its way. One product with the state in memory then completes its o.
-// Only when the log overflows does the state itself go forwards through the entries.
+// A step is S' = d S (I - beta k k^T) + beta v k^T, so S' x = S x' + c v, where c = beta (k . x)
+// and x' = d (x - c k). A token's q goes back in this way through itself and all the tokens before
+// it, while the state is still on its way. One product with the state in memory then completes its
+// o. Only when the log overflows does the state itself go forwards through the entries.
 //
 // In shared memory the log's entries end at index 16, where the new tokens begin.
 #ifndef DECODED_KERNELS_GPU_GDN_LOGGED_CUH
@@ -101,7 +101,8 @@ DEVICE uint4 gather(const Head &head, const Decay &decay, Step step, Shared &sha
         notes[LOG_A + step.kept() + index - NEW] = a;
         notes[LOG_B + step.kept() + index - NEW] = b;
     }
-    if (index == NEW) head.counts(step.slot) = log_counts(step.kept(), step.count, call.batch.drafts);
+    if (index == NEW)
+        head.counts(step.slot) = log_counts(step.kept(), step.count, call.batch.drafts);
     return q;
 }
 

@@ -77,7 +77,8 @@ DEVICE void invert(const Square &a, int j, Square &inverse) {
 
 // The whole block calls this, once it can see q and k. Lane t of GATE_WARP has token t's decay and
 // beta in `gates`.
-DEVICE void work_out(const Vectors &q, const Vectors &k, float2 gates, float scale, Mixers &mixers) {
+DEVICE void work_out(const Vectors &q, const Vectors &k, float2 gates, float scale,
+                     Mixers &mixers) {
     __shared__ Scratch scratch;
     const int warp = threadIdx.x / WARP_SIZE;
     const int t = threadIdx.x / SIDE, j = threadIdx.x % SIDE;

@@ -12,7 +12,9 @@ DEVICE int own_token() { return threadIdx.x / PIECES; }
 DEVICE int own_column() { return threadIdx.x % PIECES * 8; }
 
 // The thread's piece of 128 bf16 values.
-DEVICE uint4 &own_piece(uint16_t *vector) { return *reinterpret_cast<uint4 *>(vector + own_column()); }
+DEVICE uint4 &own_piece(uint16_t *vector) {
+    return *reinterpret_cast<uint4 *>(vector + own_column());
+}
 DEVICE uint4 load_piece(const uint16_t *vector) { return load_once<uint4>(vector + own_column()); }
 
 // Over a token's pieces.

@@ -1,4 +1,5 @@
-// gdn_decode for prompts, in chunks of 16 tokens on the matrix cores. mixers.cuh has the arithmetic.
+// gdn_decode for prompts, in chunks of 16 tokens on the matrix cores. mixers.cuh has the
+// arithmetic.
 //
 // `prepare_prompts` works out the mixers of all chunks at once. `run_prompts` then takes a head
 // through its chunks in order; warp w holds rows 16 w to 16 w + 15 of the state as eight tiles.
@@ -67,7 +68,8 @@ static __global__ void __launch_bounds__(CHUNK_THREADS)
     }
     wait_for_async_copies();
     __syncthreads();
-    work_out(in.q, in.k, gates, call.scale, call.mixers[size_t{gridDim.x} * head.value + blockIdx.x]);
+    work_out(in.q, in.k, gates, call.scale,
+             call.mixers[size_t{gridDim.x} * head.value + blockIdx.x]);
 }
 
 // sums += w * matrix^T, from those products of their parts that f32 can tell.
@@ -193,7 +195,8 @@ __global__ void __launch_bounds__(CHUNK_THREADS, 1)
         fetch(head, qkv, is_real(c), 2, in.v);
         if (threadIdx.x < sizeof(Mixers) / 16)
             copy_16(reinterpret_cast<uint4 *>(&in.mixers) + threadIdx.x,
-                    reinterpret_cast<const uint4 *>(mixers + c) + threadIdx.x, c * SIDE < request.count);
+                    reinterpret_cast<const uint4 *>(mixers + c) + threadIdx.x,
+                    c * SIDE < request.count);
         qkv += SIDE / 2 * call.qkv.stride[0];
     };
     uint4 gates = {};
@@ -207,8 +210,9 @@ __global__ void __launch_bounds__(CHUNK_THREADS, 1)
     start(0);
     state.load(head, request.source);
     if (threadIdx.x < GDN_HEAD)
-        weights[threadIdx.x] = RawFloat::load(call.norm_weight.dtype, call.norm_weight.data, threadIdx.x)
-                                   .widen(call.norm_weight.dtype);
+        weights[threadIdx.x] =
+            RawFloat::load(call.norm_weight.dtype, call.norm_weight.data, threadIdx.x)
+                .widen(call.norm_weight.dtype);
     state.settle(head);
     const int chunks = divide_up(request.count, SIDE);
 #pragma unroll 1

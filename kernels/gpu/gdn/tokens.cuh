@@ -126,7 +126,8 @@ DEVICE void recall(Rows<F32, ROWS> &rows, const Shared &shared, float scale, flo
     const float k_scale = rsqrtf(sums[1] + L2_NORM_EPS);
 #pragma unroll
     for (int i = 0; i < ROWS; i++) {
-        u[i] = shared.beta * k_scale * (shared.v.value[rows.row(i)] - shared.decay * k_scale * u[i]);
+        u[i] =
+            shared.beta * k_scale * (shared.v.value[rows.row(i)] - shared.decay * k_scale * u[i]);
         o[i] = q_scale * (shared.decay * o[i] + u[i] * sums[2]);
         o[i] = unpack_pair<bf16>(pack_pair<bf16>(o[i], 0)).x;
     }
