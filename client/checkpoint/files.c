@@ -20,6 +20,31 @@ static bool has_file(checkpoint *opened, const char *name) {
     return lstat(path_of(opened, name), &status) == 0;
 }
 
+/* Python writes infinity as a bare word, which JSON lacks. Mamba's configs have one. */
+static void spell_infinities(char *text) {
+    static const char word[] = "Infinity", number[sizeof word] = "1.79e308";
+    bool quoted = false;
+    for (char *at = text; *at; at++) {
+        if (*at == '\\' && at[1])
+            at++;
+        else if (*at == '"')
+            quoted = !quoted;
+        else if (!quoted && *at == *word && has_prefix(at, word))
+            memcpy(at, number, sizeof word - 1);
+    }
+}
+
+dcd_code checkpoint_parse_json(char *text, const char *source, json_t **object, dcd_error *error) {
+    if (has_prefix(text, BYTE_ORDER_MARK)) text += strlen(BYTE_ORDER_MARK);
+    spell_infinities(text);
+    json_error_t flaw;
+    json_t *read = json_loads(text, JSON_REJECT_DUPLICATES, &flaw);
+    if (!read) return refuse("%s is not JSON in UTF-8: line %d: %s", source, flaw.line, flaw.text);
+    *object = json_is_object(read) ? json_incref(read) : NULL;
+    json_decref(read);
+    return *object ? DCD_OK : refuse("%s is not a JSON object", source);
+}
+
 dcd_code checkpoint_read_json(checkpoint *opened, const char *name, json_t **object,
                               dcd_error *error) {
     *object = NULL;
@@ -27,16 +52,15 @@ dcd_code checkpoint_read_json(checkpoint *opened, const char *name, json_t **obj
     const char *path = path_of(opened, name);
     FILE *file = fopen(path, "re");
     if (!file) return fail_errno(error, "cannot open %s", path);
-    char start[sizeof BYTE_ORDER_MARK] = ""; /* which editors on Windows write */
-    if (!fgets(start, sizeof start, file) || strcmp(start, BYTE_ORDER_MARK) != 0)
-        fseek(file, 0, SEEK_SET);
-    json_error_t flaw;
-    json_t *read = json_loadf(file, JSON_REJECT_DUPLICATES, &flaw);
+    char *text = NULL;
+    size_t room = 0;
+    const dcd_code code = getdelim(&text, &room, '\0', file) >= 0
+                              ? checkpoint_parse_json(text, path, object, error)
+                          : feof(file) ? refuse("%s is empty", path)
+                                       : fail_errno(error, "cannot read %s", path);
+    free(text);
     fclose(file);
-    if (!read) return refuse("%s is not JSON in UTF-8: line %d: %s", path, flaw.line, flaw.text);
-    *object = json_is_object(read) ? json_incref(read) : NULL;
-    json_decref(read);
-    return *object ? DCD_OK : refuse("%s is not a JSON object", path);
+    return code;
 }
 
 /* ---- The table of tensors ---- */

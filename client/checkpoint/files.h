@@ -26,7 +26,9 @@ dcd_code checkpoint_open_config(const char *folder, checkpoint *opened, dcd_erro
 dcd_code checkpoint_open_tensors(checkpoint *opened, dcd_error *error);
 void checkpoint_close(checkpoint *opened);
 
-/* Reads a JSON object from the checkpoint's folder. Gives NULL if there is no such file. */
+/* A JSON object as Python or an editor on Windows writes it. It changes `text`. */
+dcd_code checkpoint_parse_json(char *text, const char *source, json_t **object, dcd_error *error);
+/* Reads such an object from the checkpoint's folder. Gives NULL if there is no such file. */
 dcd_code checkpoint_read_json(checkpoint *opened, const char *name, json_t **object,
                               dcd_error *error);
 

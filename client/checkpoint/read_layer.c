@@ -22,9 +22,9 @@ static dcd_code list_parts(checkpoint *held, const safetensors *source, const dc
 }
 
 static dcd_code read_config(checkpoint *held, const char *text, dcd_error *error) {
-    json_error_t flaw;
-    held->config = json_loads(text, JSON_REJECT_DUPLICATES, &flaw);
-    if (!held->config) return fail(error, DCD_BAD_ARGUMENT, "config is not JSON: %s", flaw.text);
+    char *copy = arena_text(&held->memory, "%s", text);
+    TRY(arena_check(&held->memory, error));
+    TRY(checkpoint_parse_json(copy, "config", &held->config, error));
     return quantization_read(&held->quantization, held->config, NULL, error);
 }
 

@@ -52,6 +52,9 @@ static dcd_code read_settings(const invocation *given, dcd_generation *wanted, d
         if (end == text || *end || !isfinite(*numbers[which]))
             return fail(error, DCD_BAD_ARGUMENT, "--%s: got '%s', needs a number",
                         generate_command.flags[which].name, text);
+        if (*numbers[which] == 0 && (which == TOP_P || which == REPETITION)) /* C's "off" */
+            return fail(error, DCD_BAD_ARGUMENT, "--%s: got '%s', needs more than 0; 1 is off",
+                        generate_command.flags[which].name, text);
     }
     int64_t most = 32, top_k = 0, seed = 0;
     TRY(read_whole("max-tokens", given->flags[MAX_TOKENS], 1, INT32_MAX, &most, error));
@@ -59,6 +62,8 @@ static dcd_code read_settings(const invocation *given, dcd_generation *wanted, d
     TRY(read_whole("seed", given->flags[SEED], 0, INT64_MAX, &seed, error));
     wanted->max_tokens = (int32_t)most;
     sampling->top_k = (int32_t)top_k;
+    if (!given->flags[TEMPERATURE] && (top_k || sampling->top_p != 0 || sampling->min_p != 0))
+        sampling->temperature = 1;
     wanted->seeded = given->flags[SEED] != NULL;
     wanted->seed = (uint64_t)seed;
     return DCD_OK;
@@ -99,7 +104,7 @@ const command generate_command = {
     .usage = "MODEL --tokens 1,2,3",
     .summary = "Generate tokens from a model",
     .details = "Prints the new tokens' numbers as they come, on one line. It takes the likeliest\n"
-               "token each time, unless you give a temperature.",
+               "token each time, unless you give a temperature, --top-k, --top-p or --min-p.",
     .least = 1,
     .most = 1,
     .flags = {[TOKENS] = {"tokens", "LIST", "the prompt"},
@@ -108,7 +113,8 @@ const command generate_command = {
                         "those that end it; default the model's, '' for none"},
               [SEED] = {"seed", "N", "of the draws; default a random one"},
               [TOP_K] = {"top-k", "N", "draw from the N likeliest tokens"},
-              [TEMPERATURE] = {"temperature", "X", "divides the logits; default 0, for no draw"},
+              [TEMPERATURE] = {"temperature", "X",
+                               "divides the logits; 0 is greedy; default 1 for a draw"},
               [TOP_P] = {"top-p", "X", "draw from the likeliest that add up to X"},
               [MIN_P] = {"min-p", "X", "draw from those at least X times as likely as the best"},
               [PRESENCE] = {"presence-penalty", "X", "comes off a generated token's logit"},

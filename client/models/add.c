@@ -1,5 +1,6 @@
 /* dcd_model_add: finds the family, lets it build the model, checks that nothing of the checkpoint
- * was passed over, and only then sends the weights. */
+ * was passed over, and only then sends the weights. The model is built twice, first with no daemon,
+ * so that one which is wrong or too large never takes memory from others. */
 #include "client/models/describe.h"
 #include "client/models/network.h"
 
@@ -100,55 +101,83 @@ static bool is_f16(const json_t *settings) {
                      "float16");
 }
 
+static void network_open(network *net, checkpoint *files, unsigned flags) {
+    *net = (network){.page_tokens = PAGE_TOKENS, .fp8_cache = flags & DCD_ADD_FP8_CACHE};
+    weights *store = &net->store;
+    *store = (weights){.files = files, .random = flags & DCD_ADD_RANDOM, .error = &net->error};
+    store->taken = arena_alloc(&store->memory, files->count, sizeof *store->taken);
+    arena_check(&store->memory, &net->error);
+}
+
+static void network_close(network *net) {
+    dcd_model_builder_free(net->builder);
+    arena_free(&net->store.memory);
+}
+
+/* With no `client` it only checks the model, and counts its bytes. */
 static dcd_tensor build(network *net, dcd_client *client, checkpoint *files,
-                        const dcd_add_options *options, dcd_model_spec *spec) {
+                        const dcd_add_options *options, uint64_t weight_bytes) {
+    dcd_model_spec spec = DCD_MODEL_SPEC(.page_tokens = PAGE_TOKENS, .weight_bytes = weight_bytes);
     config outer = config_open(files->config, "", &net->error), inner;
     json_t *text = config_get(&outer, "text_config");
     inner = config_open(text, "text_config.", &net->error);
     net->config = text ? &inner : &outer;
-    const family *chosen = find_family(&outer, spec);
-    describe_model(files, net->config, options, spec);
+    const family *chosen = find_family(&outer, &spec);
+    describe_model(files, net->config, options, &spec);
+    if (options->added_name) memcpy(options->added_name, spec.name, strlen(spec.name) + 1);
     net->tied = config_flag(&outer, "tie_word_embeddings", false);
     net->tied |= config_flag(&inner, "tie_word_embeddings", false);
     if (text) { /* some exporters repeat these at the top */
         config_get(&outer, "hidden_size");
         config_get(&outer, "vocab_size");
     }
-    dcd_tensor logits = {0};
-    if (chosen && net->error.code == DCD_OK) {
-        net->builder = net->store.builder = dcd_model_builder_new(client, spec);
+    if (client && net->error.code == DCD_OK) {
+        net->builder = net->store.builder = dcd_model_builder_new(client, &spec);
         dcd_model_builder_error(net->builder, &net->error);
-        net->prefix = find_prefix(net, text != NULL);
-        net->vocabulary = spec->vocabulary;
-        net->store.plain = is_f16(net->config->object) ? FORMAT_F16 : FORMAT_BF16;
-        if (net->error.code == DCD_OK) logits = chosen->build(net);
     }
+    net->prefix = find_prefix(net, text != NULL);
+    net->vocabulary = spec.vocabulary;
+    net->store.plain = is_f16(net->config->object) ? FORMAT_F16 : FORMAT_BF16;
+    dcd_tensor logits = {0};
+    if (chosen && net->error.code == DCD_OK) logits = chosen->build(net);
     config_finish(&inner);
     config_finish(&outer);
     if (net->store.memory.exhausted) arena_check(&net->store.memory, &net->error);
-    check_leftovers(net, &options->observer);
+    check_leftovers(net, client ? &options->observer : &(dcd_observer){0});
     net->config = NULL;
     return logits;
 }
 
-static dcd_code add(network *net, dcd_client *client, checkpoint *files,
-                    const dcd_add_options *options, dcd_error *error) {
-    if (!files->config)
-        return fail(error, DCD_BAD_ARGUMENT, "%s has no config.json", files->folder);
+static dcd_code publish(network *net, dcd_client *client, dcd_tensor logits,
+                        const dcd_observer *observer, dcd_error *error) {
     weights *store = &net->store;
-    ALLOCATE(&store->memory, store->taken, files->count);
-    dcd_model_spec spec = DCD_MODEL_SPEC(.page_tokens = PAGE_TOKENS);
-    const dcd_tensor logits = build(net, client, files, options, &spec);
-    if (options->added_name) memcpy(options->added_name, spec.name, strlen(spec.name) + 1);
     if (net->error.code != DCD_OK) return fail(error, net->error.code, "%s", net->error.message);
     if (dcd_model_builder_error(net->builder, NULL) == DCD_OK) { /* else publishing tells why */
         upload *stream = NULL;
-        TRY(upload_open(client, &options->observer, store->bytes, &stream, error));
+        TRY(upload_open(client, observer, store->bytes, &stream, error));
         const dcd_code code = store->random ? draw_weights(store, client, stream, error)
                                             : fill_weights(store, stream, error);
         TRY(upload_close(stream, code, error));
     }
     return dcd_model_publish(net->builder, logits, error);
+}
+
+static dcd_code add(dcd_client *client, checkpoint *files, const dcd_add_options *options,
+                    dcd_error *error) {
+    if (!files->config)
+        return fail(error, DCD_BAD_ARGUMENT, "%s has no config.json", files->folder);
+    network net;
+    network_open(&net, files, options->flags);
+    dcd_tensor logits = build(&net, NULL, files, options, 0);
+    if (net.error.code == DCD_OK) {
+        const uint64_t weight_bytes = net.store.bytes;
+        network_close(&net);
+        network_open(&net, files, options->flags);
+        logits = build(&net, client, files, options, weight_bytes);
+    }
+    const dcd_code code = publish(&net, client, logits, &options->observer, error);
+    network_close(&net);
+    return code;
 }
 
 dcd_code dcd_model_add(dcd_client *client, const char *folder, const dcd_add_options *options,
@@ -162,14 +191,10 @@ dcd_code dcd_model_add(dcd_client *client, const char *folder, const dcd_add_opt
     if (options->flags & ~(unsigned)(DCD_ADD_RANDOM | DCD_ADD_FP8_CACHE))
         return fail(error, DCD_UNSUPPORTED, "unknown flags in %#x", options->flags);
     checkpoint files;
-    network net = {.page_tokens = PAGE_TOKENS, .fp8_cache = options->flags & DCD_ADD_FP8_CACHE};
-    net.store =
-        (weights){.files = &files, .random = options->flags & DCD_ADD_RANDOM, .error = &net.error};
     dcd_code code = checkpoint_open_config(folder, &files, error);
-    if (code == DCD_OK && !net.store.random) code = checkpoint_open_tensors(&files, error);
-    if (code == DCD_OK) code = add(&net, client, &files, options, error);
-    dcd_model_builder_free(net.builder);
-    arena_free(&net.store.memory);
+    if (code == DCD_OK && !(options->flags & DCD_ADD_RANDOM))
+        code = checkpoint_open_tensors(&files, error);
+    if (code == DCD_OK) code = add(client, &files, options, error);
     checkpoint_close(&files);
     return code;
 }

@@ -53,6 +53,16 @@ def changed(tensors, changes):
     return {name: t for name, t in (tensors | changes).items() if t is not None}
 
 
+def test_a_config_may_hold_pythons_infinity(check, tmp_path):
+    write_single(tmp_path, GOOD)
+    config = {"time_step_limit": [-np.inf, np.inf], "note": '\\"', "after": np.inf}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check(tmp_path, [])
+    config["quantization_config"] = {"quant_algo": "Infinity"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check(tmp_path, ["a", "b"], "quant_algo = Infinity")
+
+
 def test_a_tensor_that_is_not_understood_refuses_its_layer_alone(check, tmp_path):
     good, last = GOOD | moe_tensors(modelopt, [LAYER] * 3), f"{MOE}.2.up_proj"
     for name, tensor, cause in [

@@ -48,7 +48,9 @@ def test_add_list_generate_and_remove(daemon, tmp_path):
     assert generate(daemon, "chat", "--stop-tokens", greedy[2]) == greedy[:3]
     drawn = [generate(daemon, "chat", "--temperature", 1, "--seed", seed) for seed in (1, 1, 2)]
     assert drawn[0] == drawn[1] != drawn[2]
+    assert generate(daemon, "chat", "--top-p", 1, "--seed", 1) == drawn[0]
     for flags, cause in [
+        (["--tokens", "1", "--top-p", "0"], "--top-p: got '0'"),
         (["--tokens", "1,x"], "--tokens: got 'x'"),
         (["--tokens", "300"], "300"),
         (["--tokens", "1", "--top-p", "high"], "--top-p: got 'high'"),
@@ -117,6 +119,16 @@ def test_a_model_that_does_not_fit_is_refused_with_what_it_needs(start_daemon, t
     daemon = start_daemon("--max-memory", "64M")
     said = add(daemon, tmp_path, LLAMA | {"vocab_size": 1 << 20}, status=1).stderr
     assert "needs 512.6 MiB for its weights" in said and "64.0 MiB" in said
+
+
+def test_a_model_that_is_refused_has_taken_no_memory(start_faulty, tmp_path):
+    daemon = start_faulty("--max-memory", "64M", "--stall-ms", 500)
+    (tmp_path / "stuck").touch()  # which the first allocation takes away
+    assert (
+        "does not fit" in add(daemon, tmp_path, LLAMA | {"num_hidden_layers": 500}, status=1).stderr
+    )
+    assert "sinks" in add(daemon, tmp_path, LLAMA | {"sinks": 4}, status=1).stderr
+    assert (tmp_path / "stuck").exists()
 
 
 def test_the_daemon_adds_its_models_before_it_is_ready(start_daemon, tmp_path):
