@@ -1,6 +1,7 @@
 # The method is a shared library, so that peers.py times other kernels with the very same code.
 add_library(decoded_bench SHARED
-  bench.c gdn.c gdn_forms.c gemv.c gqa.c mla.c rig_cpu.c rows.c sample.c samples.c workload.c)
+  bench.c experts.c gdn.c gdn_forms.c gemv.c gqa.c mla.c rig_cpu.c rows.c sample.c samples.c
+  workload.c)
 target_include_directories(decoded_bench PRIVATE ${UTHASH_INCLUDE_DIR})
 target_link_libraries(decoded_bench PRIVATE kernels reference)
 target_link_options(decoded_bench PRIVATE LINKER:-Bsymbolic)
@@ -23,4 +24,4 @@ endif()
 
 add_test(NAME bench_rows COMMAND decoded-bench --backend cpu --check
   mla/*/4x1024 mla/topk/h128/bf16/1x2048 gqa/*/1x1024 gqa/prompt/h9_3x64/512x1024 gemv/w4*/4096x2048x1* gdn/*/b1
-  gdn/fused_log/b8 sample/filtered/b1)
+  gemv/fp8/2048x4096x1/n8 experts/nvfp4/*/4x8 gdn/fused_log/b8 sample/filtered/b1)

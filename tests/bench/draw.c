@@ -45,14 +45,30 @@ static void draw_gqa(uint64_t *state, drawn_row *drawn) {
          s.kv_heads, s.columns, s.batch, s.length);
 }
 
+static dcd_dtype weight_type(uint64_t *state) {
+    return one_in(state, 3) ? DCD_E2M1 : one_in(state, 2) ? DCD_E4M3 : DCD_BF16;
+}
+
+static void draw_experts(uint64_t *state, drawn_row *drawn) {
+    experts_sizes s = {.w_dtype = weight_type(state)};
+    s.hidden = 256 * size(state, 4, 28);
+    s.width = 128 * size(state, 2, 16);
+    s.experts = (int)fmax(2 * MOST_BYTES / 6 / s.hidden / s.width, 16);
+    s.picks = size(state, 2, 10);
+    s.tokens = size(state, ceil(8.0 / s.picks), 256.0 / s.picks);
+    drawn->row = (bench_row){drawn->name, &experts_family, {1.2, 3}, .experts = s};
+    NAME("experts/%s/%dx%dx%d/%dx%d", dcd_dtype_name(s.w_dtype), s.experts, s.hidden, s.width,
+         s.tokens, s.picks);
+}
+
 static void draw_gemv(uint64_t *state, drawn_row *drawn) {
-    gemv_sizes s = {.w_dtype = one_in(state, 2) ? DCD_E2M1 : DCD_BF16, .x_dtype = DCD_BF16};
+    gemv_sizes s = {.w_dtype = weight_type(state), .x_dtype = DCD_BF16};
     s.k = 64 * size(state, 4, 256);
     s.m = 8 * size(state, 32, fmin(32768, MOST_BYTES / 16 / s.k));
     s.l = one_in(state, 4) ? size(state, 1, fmin(16, MOST_BYTES / 2 / s.k / s.m)) : 1;
     s.tokens = size(state, 1, 64);
     drawn->row = (bench_row){drawn->name, &gemv_family, {1.3, 3}, .gemv = s};
-    NAME("gemv/%s/%dx%dx%d/n%d", s.w_dtype == DCD_E2M1 ? "w4a16" : "bf16", s.m, s.k, s.l, s.tokens);
+    NAME("gemv/%s/%dx%dx%d/n%d", dcd_dtype_name(s.w_dtype), s.m, s.k, s.l, s.tokens);
 }
 
 static void draw_gdn(uint64_t *state, drawn_row *drawn) {
@@ -65,7 +81,7 @@ static void draw_gdn(uint64_t *state, drawn_row *drawn) {
 
 void draw_row(uint32_t seed, uint32_t number, drawn_row *drawn) {
     static void (*const draws[])(uint64_t *, drawn_row *) = {draw_mla, draw_gqa, draw_gemv,
-                                                             draw_gdn};
+                                                             draw_experts, draw_gdn};
     uint64_t state = (uint64_t)seed << 32 | number << 5;
     draws[number % COUNT_OF(draws)](&state, drawn);
 }

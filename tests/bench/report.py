@@ -16,11 +16,14 @@ from typing import Any
 
 Row = dict[str, Any]
 
-<<<<<<< HEAD
-FAMILIES = {"mla": "MLA decode", "gemv": "GEMV", "gdn": "Gated DeltaNet", "sample": "Sampling"}
-=======
-FAMILIES = {"mla": "MLA decode", "gqa": "GQA", "gemv": "GEMV", "gdn": "Gated DeltaNet decode"}
->>>>>>> 924d292 (Give GQA a kernel for prompts, and mend attention's planner)
+FAMILIES = {
+    "mla": "MLA decode",
+    "gqa": "GQA",
+    "gemv": "GEMV",
+    "experts": "Experts",
+    "gdn": "Gated DeltaNet",
+    "sample": "Sampling",
+}
 
 WIDTH, LEFT, RIGHT, TOP, BOTTOM, LINE = 760, 190, 24, 76, 48, 20
 INK, FAINT, OURS, ALLOWED = "#1f2328", "#d8dee4", "#0b62d6", "#cfe9d4"

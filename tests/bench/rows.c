@@ -39,6 +39,22 @@
     NVFP4(7168, 2048, 4, __VA_ARGS__),  NVFP4(4096, 7168, 1, __VA_ARGS__),                         \
     NVFP4(4096, 2048, 1, __VA_ARGS__)
 
+#define MATRIX(name, dtype, m, k, tokens)                                                          \
+    GEMV(name "/" #m "x" #k "x1/n" #tokens, 1.3, 3, dtype, DCD_BF16, m, k, 1, tokens, 0)
+#define MATRIX_TOKENS(...)                                                                         \
+    MATRIX(__VA_ARGS__, 1),  MATRIX(__VA_ARGS__, 8), MATRIX(__VA_ARGS__, 32),                      \
+    MATRIX(__VA_ARGS__, 64), MATRIX(__VA_ARGS__, 512)
+#define MATRICES(...)                                                                              \
+    MATRIX_TOKENS(__VA_ARGS__, 12288, 2048), MATRIX_TOKENS(__VA_ARGS__, 2048, 4096),               \
+    MATRIX(__VA_ARGS__, 248320, 2048, 1),    MATRIX(__VA_ARGS__, 248320, 2048, 32)
+
+#define EXPERTS(name, dtype, e, d, f, picks, tokens)                                               \
+    {"experts/" name "/" #e "x" #d "x" #f "/" #tokens "x" #picks, &experts_family, {1.2, 3},       \
+     .experts = {dtype, e, d, f, picks, tokens}}
+#define EXPERTS_TOKENS(...)                                                                        \
+    EXPERTS(__VA_ARGS__, 1),  EXPERTS(__VA_ARGS__, 4),  EXPERTS(__VA_ARGS__, 8),                   \
+    EXPERTS(__VA_ARGS__, 16), EXPERTS(__VA_ARGS__, 32), EXPERTS(__VA_ARGS__, 512)
+
 #define GDN_BATCH(name, dtype, tokens, batch)                                                      \
     GDN(name "/t" #tokens "/b" #batch, 1.05, 3, dtype, tokens, batch, false, false)
 #define GDN_BATCHES(...)                                                                           \
@@ -85,6 +101,11 @@ static const bench_row rows[] = {
     NVFP4_SHAPES("w4a16", "/n16", DCD_BF16, 16, 1.15, 2.5),
     GEMV("moe",                 1.06, 2, DCD_E2M1, DCD_BF16, 1024, 2048, 10, 1, 512),
     GEMV("bf16/4096x7168x1/n1", 1.06, 2, DCD_BF16, DCD_BF16, 4096, 7168, 1,  1, 0),
+    MATRICES("w4a16", DCD_E2M1), MATRICES("fp8", DCD_E4M3), MATRICES("bf16", DCD_BF16),
+
+    EXPERTS_TOKENS("nvfp4", DCD_E2M1, 256, 2048, 512, 8),
+    EXPERTS_TOKENS("fp8",   DCD_E4M3, 128, 2048, 768, 8),
+    EXPERTS_TOKENS("bf16",  DCD_BF16, 64,  2048, 1536, 4),
 
     GDN_BATCHES("f32",  DCD_F32,  1),
     GDN_BATCHES("f32",  DCD_F32,  4),

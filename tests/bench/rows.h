@@ -26,6 +26,11 @@ typedef struct gemv_sizes {
     int experts; /* `l` of them are chosen for one shared x; 0: no routing */
 } gemv_sizes;
 
+typedef struct experts_sizes {
+    dcd_dtype w_dtype;
+    int experts, hidden, width, picks, tokens;
+} experts_sizes;
+
 typedef struct gdn_sizes {
     dcd_dtype state_dtype;
     int tokens, batch;
@@ -50,13 +55,14 @@ typedef struct bench_row {
         mla_sizes mla;
         gqa_sizes gqa;
         gemv_sizes gemv;
+        experts_sizes experts;
         gdn_sizes gdn;
         sample_sizes sample;
     };
 } bench_row;
 
 extern const struct family mla_family, gqa_family, gemv_family, gdn_family;
-extern const struct family gdn_forms_family, sample_family;
+extern const struct family experts_family, gdn_forms_family, sample_family;
 
 /* NULL past the end. */
 const bench_row *bench_row_at(int index);

@@ -24,6 +24,13 @@ dcd_code take_rows(workload *work, op_call *call, int tensor, const int32_t *row
 /* Keeps `count` entries of an axis. */
 void narrow(op_tensor *tensor, int axis, int64_t first, int64_t count);
 
+/* For the GEMV and experts families: [E, M, K] weights in the layout's format, with their scales.
+ * A call reads `read` of them. */
+typedef struct matrix_tensors {
+    int w, scale, alpha;
+} matrix_tensors;
+void add_matrices(workload *work, matrix_tensors to, dcd_layout matrices, int read, bool shared);
+
 /* For the two GDN families: all tensors but the indices and the pools, and a request's part of
  * them. */
 void add_gdn_tensors(workload *work, int key_heads, int value_heads);

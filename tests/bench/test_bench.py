@@ -58,7 +58,7 @@ def test_a_row_has_its_figures_and_its_target():
 
 def test_a_sweep_follows_its_seed_and_lists_the_worst_first():
     names = bench("--list", "--sweep", "400").stdout.split()
-    assert {name.split("/")[0] for name in names} == {"mla", "gqa", "gemv", "gdn"}
+    assert {name.split("/")[0] for name in names} == {"mla", "gqa", "gemv", "experts", "gdn"}
     assert bench("--list", "--sweep", "9").stdout.split() == names[:9]
     assert bench("--list", "--sweep", "9", "--seed", "2").stdout.split() != names[:9]
     done = bench("--json", "--sweep", "400", "gqa/*/[1-4]x[1-3]??")
