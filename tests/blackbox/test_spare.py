@@ -33,6 +33,7 @@ def put_script(path, text):
 def installed(start_daemon, tmp_path):
     """A daemon whose program, back end and libuv are copies that a test may spoil."""
     path = replaceable_daemon(tmp_path)
+    (tmp_path / "lib").unlink()  # or the real back end would stand in for a missing one
     shutil.copy(BUILD / "lib/libfaulty_backend.so", path.parent / "libdecoded_cuda.so")
     needed = subprocess.check_output(["ldd", path], text=True)
     shutil.copy(re.search(r"libuv\S* => (\S+)", needed)[1], path.parent / "libuv.so.1")
