@@ -111,7 +111,9 @@ DEVICE Octet go_back(Step step, Octet x, Shared &shared) {
     const int t = own_token();
     const int newest = min(t | (WARP_TOKENS - 1), step.count - 1); // of the warp's tokens
     Octet sum = {};
+#ifdef __NVCC__ // clang cannot unroll part of a loop that exchanges values between lanes
 #pragma unroll 2
+#endif
     for (int entry = NEW + newest; entry >= NEW - step.kept(); entry--) {
         const Octet k = piece_of(shared.k[entry]);
         const Octet v = Octet::unpack<bf16>(own_piece(shared.v[entry]));
