@@ -13,9 +13,12 @@ static dcd_code visit_models(const wire_value *reply, dcd_model_visitor *visit, 
         dcd_model_spec spec;
         dcd_model_entry entry = {.spec = &spec};
         uint64_t uid = UINT64_MAX;
+        bool recurrent = false;
         TRY(wire_read_spec(&list.ptr[i], &spec, error));
         TRY(wire_get_uint(&list.ptr[i], "pool_bytes", WIRE_REQUIRED, &entry.pool_bytes, error));
         TRY(wire_get_uint(&list.ptr[i], "uid", WIRE_OPTIONAL, &uid, error));
+        TRY(wire_get_bool(&list.ptr[i], "recurrent", WIRE_OPTIONAL, &recurrent, error));
+        entry.recurrent = recurrent;
         entry.weight_bytes = spec.weight_bytes;
         entry.uid = uid > INT64_MAX ? -1 : (int64_t)uid;
         if (visit(&entry, context)) break;

@@ -13,6 +13,7 @@ static void put_model(wire_writer *reply, const model *m) {
     wire_open_map(reply, NULL);
     wire_put_spec(reply, &spec);
     wire_put_uint(reply, "pool_bytes", m->arena.bytes);
+    wire_put_bool(reply, "recurrent", m->arena.shape.slots > 0);
     if (m->publisher != REMOTE_UID) wire_put_uint(reply, "uid", m->publisher);
     wire_close(reply);
 }

@@ -16,7 +16,8 @@ extern "C" {
 typedef struct dcd_model_entry {
     const dcd_model_spec *spec; /* with the defaults filled in */
     uint64_t weight_bytes, pool_bytes;
-    int64_t uid; /* of the publisher; -1 for a remote one */
+    int64_t uid;       /* of the publisher; -1 for a remote one */
+    int32_t recurrent; /* 1 if its sequences have a state, which cannot be rolled back */
 } dcd_model_entry;
 
 /* `entry` lasts until this returns. A nonzero result ends the listing. It may use the client. */

@@ -46,6 +46,7 @@ class Entry(Structure):
         ("weight_bytes", u64),
         ("pool_bytes", u64),
         ("uid", c_int64),
+        ("recurrent", c_int32),
     ]
 
 

@@ -31,6 +31,7 @@ class Model:
         }
         self.pool_tokens: int = spec.pool_tokens
         self.pool_sequences: int = spec.pool_sequences
+        self.is_recurrent = bool(entry.recurrent)  # its sequences' state cannot be rolled back
         self.weight_bytes: int = entry.weight_bytes
         self.pool_bytes: int = entry.pool_bytes
 
