@@ -18,7 +18,7 @@ endforeach()
 # ---- Component service, which the wheel leaves out ----
 
 # systemd looks under lib/ whatever the library folder is, and finds the programs by their names.
-install(FILES systemd/decoded@.service systemd/decoded-mps.service
+install(FILES systemd/decoded@.service systemd/decoded-http@.service systemd/decoded-mps.service
   DESTINATION lib/systemd/system COMPONENT service)
 install(FILES systemd/decoded.sysusers RENAME decoded.conf
   DESTINATION lib/sysusers.d COMPONENT service)

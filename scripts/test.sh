@@ -3,7 +3,7 @@
 # have a test_PART. Tests spend much of their time waiting, so the later parts are prepared behind
 # them, on whatever CPU time they leave. Two parts' tests never run at once.
 
-TEST_PARTS=(lint release python models packages asan tsan fuzz hip)
+TEST_PARTS=(lint release python models frontend packages asan tsan fuzz hip)
 
 # check_skips FOLDER: of the last run against that build.
 check_skips() { .venv/bin/python scripts/skips.py "$1" "$1/results.xml"; }
@@ -35,6 +35,7 @@ build_sanitized() {
 prepare_release() { compile build; }
 prepare_python() { compile build; }
 prepare_models() { compile build; }
+prepare_frontend() { compile build; }
 prepare_packages() { compile build; }
 prepare_asan() { build_sanitized build-asan address,undefined; }
 prepare_tsan() { build_sanitized build-tsan thread; }
@@ -52,6 +53,7 @@ with_package() {
 
 test_python() { with_package build tests/python; }
 test_models() { with_package build tests/models; }
+test_frontend() { with_package build tests/frontend -n 2 --dist loadfile; }
 
 # is_among WORD [WORD...]
 is_among() { [[ " ${*:2} " == *" $1 "* ]]; }
@@ -98,6 +100,7 @@ test_parts() {
     for part; do
         case $part in
         packages) need_packages dpkg-dev file git groff-base ;;
+        frontend) need_packages openssl ;;
         lint) need_packages shellcheck ;;
         fuzz) need_libfuzzer ;;
         hip) find_hip_toolchain || continue ;;
@@ -107,7 +110,7 @@ test_parts() {
     wait "$installer"
     start_preparing "${parts[@]}"
     if is_among release "$@"; then need_prometheus; fi
-    for part in python models hip; do
+    for part in python models frontend hip; do
         if is_among "$part" "$@"; then need_torch; fi
     done
 

@@ -110,14 +110,15 @@ def settings_of(unit, key):
 
 
 def test_systemd_accepts_the_units(tmp_path):
-    """With the programs where this build has them, and a stand-in for NVIDIA's."""
-    for unit in "decoded@.service", "decoded-mps.service":
+    """With the programs where this build has them, and a stand-in for the others."""
+    names = "decoded@.service", "decoded-http@.service", "decoded-mps.service"
+    for unit in names:
         text = re.sub(
             r"^(Exec\w+=)decode", rf"\1{program('decode')}", shipped(unit).read_text(), flags=re.M
         )
-        (tmp_path / unit).write_text(text.replace("=nvidia-cuda-mps-control", "=true"))
+        (tmp_path / unit).write_text(re.sub("=(nvidia-cuda-mps-control|/opt/\\S+)", "=true", text))
     analyze = [tool("systemd-analyze"), "--man=no", "verify"]
-    units = [tmp_path / "decoded@3.service", tmp_path / "decoded-mps.service"]
+    units = [tmp_path / name.replace("@", "@3") for name in names]
     done = subprocess.run([*analyze, *units], capture_output=True, text=True, timeout=60)
     assert done.returncode == 0 and "decoded" not in done.stdout + done.stderr, done.stderr
 

@@ -82,7 +82,7 @@ def daemon(prefix, folder):
 
 
 def test_the_package_brings_the_service_and_its_user(deb, unpacked, tmp_path):
-    for name in "decoded@.service", "decoded-mps.service":
+    for name in "decoded@.service", "decoded-http@.service", "decoded-mps.service":
         assert (unpacked / "lib/systemd/system" / name).is_file()
     assert {path.name for path in (unpacked / "share/decoded").iterdir()} >= {
         "decoded.env",

@@ -59,6 +59,15 @@ def test_the_programs_the_types_and_one_version_are_there(venv):
     assert not list(venv.glob("lib/*/site-packages/torch"))
 
 
+def test_the_extra_has_all_that_serving_needs(from_wheel, tmp_path):
+    python = from_wheel / "bin/python"
+    command = [python, "-m", "decoded", "chat", "any", "--url", f"ipc://{tmp_path}/none"]
+    assert "decoded[serve]" in subprocess.run(command, capture_output=True, text=True).stderr
+    install(from_wheel, f"{next(from_wheel.parent.glob('*.whl'))}[serve]")
+    assert "disconnected" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert not list(from_wheel.glob("lib/*/site-packages/torch"))
+
+
 def test_the_wheel_needs_no_library_of_the_system_but_the_basics(from_wheel):
     (native,) = from_wheel.glob("lib/*/site-packages/decoded/native")
     assert (native / "lib/libdecoded_cuda.so").exists() == (

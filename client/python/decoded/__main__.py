@@ -1,4 +1,4 @@
-"""`python -m decoded demo`, and the wheel's two programs."""
+"""`python -m decoded`, and the wheel's two programs."""
 
 import argparse
 import os
@@ -16,6 +16,7 @@ from .daemon import program
 
 _ERROR_LIMIT = 5e-3
 _RUNS = 200
+_MODEL = "a folder, a Hugging Face name, or one of the daemon's models"
 
 
 def _become(name: str) -> NoReturn:
@@ -58,16 +59,76 @@ def _demo(url: str) -> int:
     return status or int(not _show_python(url))
 
 
-def main() -> int:
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"got {text!r}, needs 0 to 65535")
+    return int(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"got {text!r}, needs a whole number above 0")
+    return int(text)
+
+
+def _add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the daemon").add_argument
+    add("--url", help="default $DECODED_URL, this user's or the system's, or else a private one")
+    add("--token-file", metavar="FILE", help="the daemon's token, for TCP")
+    add("--tls-ca", metavar="FILE", help="who vouches for the daemon, for tls+tcp://")
+    add = parser.add_argument_group("the model").add_argument
+    add("--tokenizer", metavar="MODEL", help="take the tokenizer and the chat template from here")
+    add("--context", metavar="N", type=_count, help="the most tokens of a prompt with its answer")
+    add("--cache", choices=["bf16", "fp8"], help="fp8 halves the memory of attention's cache")
+
+
+def _add_serve_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", nargs="*", metavar="[NAME=]MODEL", help=f"{_MODEL}; default all of those")
+    add("--host", default="127.0.0.1", help="default 127.0.0.1; beyond loopback it needs a key")
+    add("--port", type=_port, default=8000, help="default 8000; 0 takes a free one")
+    add("--api-key", metavar="KEY", action="append", default=[], help="also $DECODED_API_KEY")
+    add("--api-key-file", metavar="FILE", help="a key on each line")
+    add("--allow-origin", metavar="URL", action="append", default=[], help="of a trusted web page")
+    add("--max-answers", metavar="N", type=_count, help="running or waiting; default 1024")
+    _add_model_options(parser)
+
+
+def _add_chat_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--system", metavar="TEXT", help="the system prompt")
+    add("--temperature", metavar="T", type=float, help="default the checkpoint's, or else 1")
+    add("--seed", metavar="N", type=int)
+    add("--max-tokens", metavar="N", type=_count, help="of each answer")
+    _add_model_options(parser)
+
+
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m decoded")
-    demo = parser.add_subparsers(required=True, dest="command").add_parser(
-        "demo", help="run, check and time the three main ops, and a step from Python"
-    )
+    add = parser.add_subparsers(required=True, dest="command").add_parser
+    _add_serve_options(add("serve", help="serve models through OpenAI's HTTP API"))
+    _add_chat_options(add("chat", help="talk to a model in the terminal"))
+    demo = add("demo", help="run, check and time the three main ops, and a step from Python")
     where = demo.add_mutually_exclusive_group()
     where.add_argument("--url", help="a running daemon; default a private one")
     where.add_argument("--backend", default="auto", help="of the private daemon")
-    given = parser.parse_args()
+    return parser.parse_args()
+
+
+def _run_frontend(given: argparse.Namespace) -> int:
     try:
+        from .frontend import commands
+    except ModuleNotFoundError as missing:
+        sys.exit(f"decoded: {missing.name} is missing: install the package as decoded[serve]")
+    return commands.run(given)
+
+
+def main() -> int:
+    given = _parse_arguments()
+    try:
+        if given.command != "demo":
+            return _run_frontend(given)
         if given.url:
             return _demo(given.url)
         with Daemon("--backend", given.backend) as daemon:

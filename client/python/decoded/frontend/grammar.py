@@ -1,0 +1,90 @@
+"""Holding an answer to a grammar: llguidance says which tokens may come next, as a mask."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from .failures import ApiError
+from .vocabulary import Vocabulary
+
+Masks = Callable[[int | None], NDArray[np.int32]]
+
+# Left free to write white space, a model may never write anything else.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_ANY_TEXT = "/(?s:.*)/"
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class Rules:
+    """Builds a grammar in llguidance's Lark syntax. Each method gives an expression of it."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._names: dict[tuple[str, str], str] = {}
+
+    def _define(self, kind: str, body: str, option: str = "") -> str:
+        return self._names.setdefault((option, body), f"{kind}{len(self._names)}")
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self._define("json", "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}))
+
+    def literal(self, text: str) -> str:
+        """A tag that is one token of the vocabulary has to be named by its number."""
+        added = self._vocabulary.added
+        parts = filter(None, re.split(r"(</?\w+>)", text))
+        return " ".join(f"<[{added[each]}]>" if each in added else quoted(each) for each in parts)
+
+    def text_without(self, *tags: str) -> str:
+        others = (f"~({_ANY_TEXT} {quoted(tag)} {_ANY_TEXT})" for tag in tags)
+        return self._define("TEXT", " & ".join([_ANY_TEXT, *others]))
+
+    def text_until(self, tag: str, but: str | None = None) -> str:
+        """Any text and then the tag. The text never holds `but`."""
+        banned = [but] if but else []
+        if tag in self._vocabulary.added:
+            return f"{self.text_without(tag, *banned)} {self.literal(tag)}"
+        return self._define("until", f"{self.text_without(*banned)} {quoted(tag)}", "[lazy]")
+
+    def compile(self, start: str, param: str) -> "Grammar":
+        """`param` is the request's field that gets the blame."""
+        lines = [f"{name}{option}: {body}" for (option, body), name in self._names.items()]
+        return Grammar(self._vocabulary, "\n".join([f"start: {start}", *lines]), param)
+
+
+class Grammar:
+    def __init__(self, vocabulary: Vocabulary, lark: str, param: str) -> None:
+        self._words, self._param = -(-vocabulary.size // 32), param
+        self._matcher = llguidance.LLMatcher(
+            vocabulary.for_grammars,
+            llguidance.LLMatcher.grammar_from_lark(lark),
+            log_level=0,
+            limits=_LIMITS,
+        )
+        self._check(self._matcher)
+
+    def _check(self, matcher: llguidance.LLMatcher) -> None:
+        if matcher.is_error():
+            cause = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])
+            raise ApiError(f"the schema cannot be enforced: {cause[:500]}", self._param)
+
+    def masks(self) -> Masks:
+        """For one answer, as Sequence.generate takes it."""
+        matcher = self._matcher.deep_copy()
+
+        def next_mask(last: int | None) -> NDArray[np.int32]:
+            if last is not None:
+                matcher.consume_token(last)
+            bits = matcher.compute_bitmask()
+            self._check(matcher)
+            return np.frombuffer(bits, np.int32, self._words)
+
+        return next_mask

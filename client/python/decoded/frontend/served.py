@@ -1,0 +1,119 @@
+"""One model as the frontend serves it: its text files, its connection and its kept sequences."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import errors
+from ..client import Client
+from ..model import Model
+from ..sequence import Generation
+from .bodies import Sampling, check
+from .failures import ApiError, SetupError
+from .files import read_object
+from .kept import Entry, Kept, TokenArray
+from .template import load_template
+from .vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: TokenArray
+    landmarks: tuple[int, ...] = ()  # lengths at which later prompts are likely to branch off
+
+
+@dataclass(frozen=True)
+class Run:
+    generation: Generation
+    entry: Entry
+    reused: int  # tokens of the prompt that were not fed again
+
+
+def _default_sampling(folder: Path, model: Model) -> dict[str, Any]:
+    """OpenAI's temperature, unless the checkpoint says otherwise."""
+    stated = read_object(path := folder / "generation_config.json")
+    try:
+        defaults = {"temperature": 1.0} | model.sampling | check(Sampling, stated).sampling()
+    except ApiError as cause:
+        raise SetupError(f"{path}: {cause}") from None
+    return defaults | {"temperature": 0.0} if stated.get("do_sample") is False else defaults
+
+
+class ServedModel:
+    """From open_models. Whatever waits for the daemon runs on its one thread, in order."""
+
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        connect: Callable[[], Client],
+        attach: Callable[[Client], Model],
+    ) -> None:
+        """`attach` finds or adds the model, and does so again if the daemon has started anew."""
+        self.name, self.created = name, int(time.time())
+        self._connect, self._attach, self._client = connect, attach, connect()
+        self._model = attach(self._client)
+        self.context = self._model.context
+        self.is_recurrent = self._model.is_recurrent
+        self.vocabulary = Vocabulary(folder, self._model.vocabulary, self._model.end_tokens)
+        self.template = load_template(folder, self.vocabulary)
+        self.sampling = _default_sampling(folder, self._model)
+        self._kept, self._thread = Kept(), ThreadPoolExecutor(1, "decoded")
+
+    def _current_model(self) -> Model:
+        try:
+            model = self._client.model(self._model.name)
+        except (errors.Disconnected, errors.Expired):
+            self._kept.clear()
+            self._client.close()
+            client = self._connect()
+            model, self._client = self._attach(client), client
+        if (model.source, model.vocabulary) != (self._model.source, self._model.vocabulary):
+            raise ApiError(
+                f"the daemon's '{model.name}' is now another checkpoint: restart the frontend",
+                status=503,
+            )
+        self._model, self.context = model, model.context
+        return model
+
+    async def check(self) -> None:
+        """Raises what a request would, if the daemon or the model is gone."""
+        await asyncio.wrap_future(self._thread.submit(self._current_model))
+
+    def start(self, owner: str, prompt: Prompt, settings: Mapping[str, Any]) -> Future[Run]:
+        """`settings` are for Sequence.generate. Every start needs its `end`."""
+        return self._thread.submit(self._start, owner, prompt, settings)
+
+    def _start(self, owner: str, prompt: Prompt, settings: Mapping[str, Any]) -> Run:
+        model, tokens = self._current_model(), prompt.tokens
+        if settings.get("prompt_logprobs"):  # the daemon scores only what it reads
+            sequence, reused = model.sequence(), 0
+        else:
+            sequence, reused = self._kept.open(model, owner, tokens, prompt.landmarks)
+        try:
+            generation = sequence.generate(tokens[len(sequence) :], **settings)
+        except BaseException:
+            sequence.close(wait=False)
+            raise
+        self._kept.add(entry := Entry(owner, sequence, tokens, len(tokens), is_running=True))
+        return Run(generation, entry, reused)
+
+    def end(self, started: Future[Run], generated: list[int] | None) -> None:
+        """Keeps the sequence of a whole answer, and frees that of one given up. Never waits."""
+
+        def job() -> None:
+            if started.cancelled() or started.exception():
+                return
+            run = started.result()
+            run.generation.close()
+            if generated is None:
+                self._kept.discard(run.entry)
+            else:
+                self._kept.finish(run.entry, generated)
+
+        started.cancel()
+        self._thread.submit(job)

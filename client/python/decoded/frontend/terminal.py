@@ -1,0 +1,78 @@
+"""`python -m decoded chat`: a conversation in the terminal."""
+
+import asyncio
+import contextlib
+import re
+import sys
+import time
+from typing import Any
+
+from .answers import running
+from .bodies import ChatBody, check
+from .chat import ChatJob
+from .failures import ApiError
+from .reading import Piece
+from .served import ServedModel
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not steer the terminal
+
+
+def _show(text: str, is_dim: bool = False) -> None:
+    text = _CONTROL.sub("", text)
+    print(f"\x1b[2m{text}\x1b[0m" if is_dim and sys.stdout.isatty() else text, end="", flush=True)
+
+
+async def _answer(job: ChatJob) -> Piece:
+    pieces, times = list[Piece](), [time.perf_counter()]
+    async with running(job, owner="") as answers:
+        async for batch in answers.batches():
+            for piece in filter(None, batch):
+                _show(piece.reasoning, is_dim=True)
+                follows_thought = piece.text and pieces and pieces[-1].reasoning
+                _show(f"\n\n{piece.text}" if follows_thought else piece.text)
+                pieces.append(piece)
+                times.append(time.perf_counter())
+    count = answers.usage()["completion_tokens"]
+    rate = (
+        (count - 1) / (times[-1] - times[1]) if len(pieces) > 1 else count / (times[1] - times[0])
+    )
+    _show("\n")
+    first = times[1] - times[0]
+    print(f"[{count} tokens, {rate:.1f} tokens/s, the first after {first:.2f} s]", file=sys.stderr)
+    return Piece.join(pieces)
+
+
+def converse(served: ServedModel, system: str | None, fields: dict[str, Any]) -> None:
+    """`fields` are those of a request, such as its temperature."""
+    start = [{"role": "system", "content": system}] if system else []
+    messages, is_live = start, sys.stdin.isatty()
+    ChatJob(
+        served,
+        check(ChatBody, {**fields, "model": "", "messages": [{"role": "user", "content": ""}]}),
+    )
+    sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
+    if is_live:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (it gives `input` line editing)
+        print(f"{served.name}. Ctrl-C stops an answer, /clear starts anew, and Ctrl-D leaves.")
+    while True:
+        try:
+            line = input("> " if is_live else "").strip()
+        except EOFError:
+            return
+        if line in ("/exit", "/quit"):
+            return
+        if line == "/clear":
+            messages = start
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                job = ChatJob(served, check(ChatBody, {**fields, "model": "", "messages": asked}))
+                messages = [
+                    *asked,
+                    {"role": "assistant", "content": asyncio.run(_answer(job)).text},
+                ]
+            except (ApiError, KeyboardInterrupt) as cause:
+                if not is_live:
+                    raise
+                print(f"\n[{str(cause) or 'stopped'}]", file=sys.stderr)
