@@ -88,8 +88,17 @@ def test_checkpoint_folders(run_example, daemon, tmp_path):
         assert 0 < error < 2e-2
 
 
+@pytest.fixture
+def chat_model(local, tmp_path):
+    config = dict(vocab_size=64, hidden_size=128, intermediate_size=128, num_hidden_layers=1)
+    transformers.LlamaConfig(**config, num_attention_heads=2).save_pretrained(tmp_path)
+    model = local.add_model(tmp_path, "chat", random=True, pool_tokens=64)
+    yield
+    model.remove()
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_manuals_code_runs(daemon, monkeypatch, capsys, page):
+def test_the_manuals_code_runs(daemon, chat_model, monkeypatch, capsys, page):
     """As one script, in which each print has its output in a comment."""
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     monkeypatch.setenv("DECODED_URL", daemon.url)
