@@ -10,6 +10,9 @@ set(DECODED_SANITIZE "" CACHE STRING "Sanitizers for host code, as for -fsanitiz
 
 include(cmake/Settings.cmake)
 include(cmake/Dependencies.cmake)
+if(DECODED_CUDA)
+  include(cmake/Cuda.cmake)
+endif()
 if(DECODED_HIP)
   include(cmake/Hip.cmake)
 endif()

@@ -1,12 +1,14 @@
 /* No driver and no such device are no_device. Anything else that stops us is device_error, so that
  * a broken GPU is never taken for a missing one. */
 #include "kernels/cuda/discover.h"
+#include "kernels/cuda/chip.h"
 #include "kernels/cuda/status.h"
 #include "proto/drivers/nvidia_uuid.h"
 
 #include <stdio.h>
 
 cuda_driver_table cuda_driver;
+cuda_target cuda_chip;
 
 CUmemAllocationProp cuda_slab_properties(int ordinal) {
     return (CUmemAllocationProp){
@@ -63,10 +65,11 @@ static void describe(int ordinal, const struct cudaDeviceProp *properties, devic
         attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, ordinal) &&
         cuda_driver.granularity(&unit, &slab, CU_MEM_ALLOC_GRANULARITY_MINIMUM) == CUDA_SUCCESS;
     *device = (device_info){
-        .arch = "sm_90",
         .ordinal = ordinal,
         .processors = properties->multiProcessorCount,
-        .shared_bytes = (int32_t)properties->sharedMemPerBlockOptin,
+        .shared_bytes = cuda_chip.form == cuda_chip.chip
+                            ? (int32_t)properties->sharedMemPerBlockOptin
+                            : LEAST_SHARED_BYTES,
         .memory_bytes = properties->totalGlobalMem,
         .cache_bytes = (uint64_t)properties->l2CacheSize,
         .memory_rate = memory_rate(ordinal),
@@ -74,8 +77,21 @@ static void describe(int ordinal, const struct cudaDeviceProp *properties, devic
         .ipc_imports = properties->unifiedAddressing,
         .device_slabs = slabs,
     };
+    snprintf(device->arch, sizeof device->arch, "sm_%d", cuda_chip.chip);
     snprintf(device->name, sizeof device->name, "%.127s", properties->name);
     nvidia_uuid_text(properties->uuid.bytes, device->uuid, sizeof device->uuid);
+}
+
+static dcd_code find_target(const struct cudaDeviceProp *properties, dcd_error *error) {
+    static const cuda_target targets[] = {TARGETS};
+    const int chip = 10 * properties->major + properties->minor;
+    for (size_t i = 0; i < COUNT_OF(targets); i++) {
+        if (targets[i].chip != chip) continue;
+        cuda_chip = targets[i];
+        return DCD_OK;
+    }
+    return fail(error, DCD_DEVICE_ERROR, "%s is sm_%d, and this build has no kernels for that",
+                properties->name, chip);
 }
 
 dcd_code cuda_start(int ordinal, device_info *device, dcd_error *error) {
@@ -86,10 +102,7 @@ dcd_code cuda_start(int ordinal, device_info *device, dcd_error *error) {
     if (status != cudaSuccess)
         return fail(error, DCD_DEVICE_ERROR, "querying GPU %d: %s", ordinal,
                     cudaGetErrorString(status));
-    if (properties.major != 9 || properties.minor != 0)
-        return fail(error, DCD_DEVICE_ERROR,
-                    "%s is sm_%d%d and the kernels need sm_90 (H100, H200)", properties.name,
-                    properties.major, properties.minor);
+    TRY(find_target(&properties, error));
     TRY(load_driver(error));
     describe(ordinal, &properties, device);
     return DCD_OK;

@@ -3,6 +3,7 @@
 #define DECODED_KERNELS_CUDA_LAUNCH_CUH
 
 #include "kernels/backend.h"
+#include "kernels/cuda/chip.h"
 #include "kernels/cuda/status.h"
 
 #include <cuda_runtime.h>
@@ -10,9 +11,13 @@
 struct LaunchShape {
     dim3 grid, block;
     size_t shared_bytes = 0; // dynamic
-    unsigned cluster = 1;    // blocks along x
+    unsigned cluster = 1;    // blocks along x; more only if has_clusters()
     bool dependent = false; // may start before the previous kernel ends; see wait_for_previous_grid
 };
+
+inline bool has_clusters() { return cuda_chip.bulk_copies; }
+// Otherwise `dependent` changes nothing.
+inline bool overlaps_launches() { return cuda_chip.bulk_copies; }
 
 // Loads the kernel on the current device, so that no launch has to, and lets it use all of an SM's
 // shared memory. The limit is the same for every plan, so plans do not disturb each other.
@@ -43,7 +48,7 @@ dcd_code launch_kernel(void (*kernel)(Parameters...), const LaunchShape &shape,
         attribute.id = cudaLaunchAttributeClusterDimension;
         attribute.val.clusterDim = {shape.cluster, 1, 1};
     }
-    if (shape.dependent) {
+    if (shape.dependent && overlaps_launches()) {
         cudaLaunchAttribute &attribute = attributes[config.numAttrs++];
         attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attribute.val.programmaticStreamSerializationAllowed = 1;

@@ -1,14 +1,18 @@
-// Hopper's instructions under plain names, each wrapped once. Shared memory is named by a pointer,
+// NVIDIA's instructions under plain names, each wrapped once. Shared memory is named by a pointer,
 // or by its 32-bit address where a kernel computes those itself.
+//
+// Where a chip lacks an instruction (target.cuh), its wrapper does the same in another way. Bulk
+// copies and clusters have no such way: see parts/copies.cuh, and has_clusters in launch.cuh.
 #ifndef DECODED_KERNELS_CUDA_PTX_CUH
 #define DECODED_KERNELS_CUDA_PTX_CUH
+
+#include "kernels/cuda/target.cuh"
+#include "proto/formats.h"
 
 #include <cstdint>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <type_traits>
-
-#define DEVICE __device__ __forceinline__
 
 constexpr int WARP_SIZE = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
@@ -34,6 +38,7 @@ DEVICE bool any_lane(bool condition) { return __any_sync(ALL_LANES, condition); 
 
 // True in one lane of a converged warp.
 DEVICE bool elect_one() {
+    if (!HAS_BULK_COPIES) return threadIdx.x % WARP_SIZE == 0;
     uint32_t elected;
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                  : "=r"(elected));
@@ -45,12 +50,12 @@ DEVICE void named_barrier_sync(int barrier, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// A warpgroup gives registers back, or takes them.
+// A warpgroup gives registers back, or takes them. Without HAS_WGMMA all keep what they had.
 template <int REGISTERS> DEVICE void shrink_registers() {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    if constexpr (HAS_WGMMA) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 template <int REGISTERS> DEVICE void grow_registers() {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+    if constexpr (HAS_WGMMA) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 // The compiler works the value out before this point, and moves no later use above it.
@@ -89,15 +94,20 @@ DEVICE void fail_launch() { asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"
 // ---- Dependent launch ----
 
 // Lets the next kernel of the stream start, if it was launched as `dependent`.
-DEVICE void start_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void start_next_grid() {
+    if (HAS_BULK_COPIES) asm volatile("griddepcontrol.launch_dependents;");
+}
 // Returns once the previous kernel has ended and its writes are visible. The compiler may move
 // __ldg, and loads through `const __restrict__`, above it.
-DEVICE void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void wait_for_previous_grid() {
+    if (HAS_BULK_COPIES) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 // ---- Clusters ----
 
 // All threads of all blocks arrive, then wait. The arrival orders no memory.
 DEVICE void cluster_arrive_relaxed() {
+    only_if<HAS_BULK_COPIES>();
     asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
@@ -178,11 +188,18 @@ struct Mbarrier {
     // May sleep for a short while.
     DEVICE bool passed(int parity) {
         uint32_t done;
-        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
-                     "selp.u32 %0, 1, 0, p; }"
-                     : "=r"(done)
-                     : "r"(shared_address(this)), "r"(parity)
-                     : "memory");
+        if (!HAS_BULK_COPIES)
+            asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+                         "selp.u32 %0, 1, 0, p; }"
+                         : "=r"(done)
+                         : "r"(shared_address(this)), "r"(parity)
+                         : "memory");
+        else
+            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+                         "selp.u32 %0, 1, 0, p; }"
+                         : "=r"(done)
+                         : "r"(shared_address(this)), "r"(parity)
+                         : "memory");
         return done;
     }
     // A wait that lasts over 12 s is a bug. It fails the launch, and so cannot hang the card.
@@ -198,10 +215,12 @@ struct Mbarrier {
 
 // After init, before the barrier that shows it to other threads and blocks.
 DEVICE void fence_mbarrier_init() {
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    if (HAS_BULK_COPIES) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 // Orders this thread's ordinary shared-memory accesses before later bulk copies and wgmma.
-DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_async_proxy() {
+    if (HAS_BULK_COPIES) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // ---- Copies from global memory ----
 
@@ -219,6 +238,12 @@ DEVICE void prefetch_l2(const void *pointer) {
 
 // The address and the size are multiples of 16.
 DEVICE void bulk_prefetch_l2(const void *pointer, int bytes) {
+    if (!HAS_BULK_COPIES) {
+        const char *start = static_cast<const char *>(pointer);
+#pragma unroll 1
+        for (int at = 0; at < bytes; at += 128) prefetch_l2(start + at);
+        return;
+    }
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(pointer), "r"(bytes));
 }
 
@@ -252,6 +277,12 @@ DEVICE void async_copy_or_zeros(uint32_t shared, uintptr_t global, bool wanted) 
         : "r"(shared), "l"(global), "r"(uint32_t{wanted})
         : "memory");
 }
+// Of 16 bytes it reads the first `bytes`, and writes zeros for the rest.
+DEVICE void async_copy_start(uint32_t shared, const void *global, int bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+                 "r"(bytes)
+                 : "memory");
+}
 // Closes a group of this thread's async_copy calls, which may be empty.
 DEVICE void commit_async_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Returns once at most the last PENDING groups are unfinished.
@@ -260,9 +291,16 @@ template <int PENDING> DEVICE void wait_for_async_groups() {
 }
 DEVICE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// sm_120 calls a slow routine for a copy that might go to another block. CUDA 12.6 knows no other.
+#if __CUDA_ARCH__ >= 1000
+#define OWN_SHARED "shared::cta"
+#else
+#define OWN_SHARED "shared::cluster"
+#endif
+
 // Both addresses and the size are multiples of 16. The bytes count on `done`.
 DEVICE void bulk_copy(void *shared, const void *global, int bytes, Mbarrier &done) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    asm volatile("cp.async.bulk." OWN_SHARED ".global.mbarrier::complete_tx::bytes"
                  " [%0], [%1], %2, [%3];"
                  :
                  : "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&done))
@@ -270,7 +308,7 @@ DEVICE void bulk_copy(void *shared, const void *global, int bytes, Mbarrier &don
 }
 DEVICE void bulk_copy(void *shared, const void *global, int bytes, Mbarrier &done,
                       uint64_t policy) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+    asm volatile("cp.async.bulk." OWN_SHARED ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
                  " [%0], [%1], %2, [%3], %4;"
                  :
                  : "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&done)),
@@ -280,18 +318,20 @@ DEVICE void bulk_copy(void *shared, const void *global, int bytes, Mbarrier &don
 
 // `map` is a CUtensorMap among the kernel's __grid_constant__ parameters.
 DEVICE void prefetch_tensor_map(const void *map) {
-    asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+    if (HAS_BULK_COPIES) asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 // The box of a five-axis map at `corner`, innermost axis first. Its bytes count on `done`.
 DEVICE void tensor_copy(uint32_t shared, const void *map, const int (&corner)[5], Mbarrier &done,
                         uint64_t policy) {
-    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    asm volatile("cp.async.bulk.tensor.5d." OWN_SHARED ".global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
                  :
                  : "r"(shared), "l"(map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]),
                    "r"(corner[3]), "r"(corner[4]), "r"(shared_address(&done)), "l"(policy)
                  : "memory");
 }
+
+#undef OWN_SHARED
 
 // ---- Shared memory ----
 
@@ -316,6 +356,11 @@ DEVICE void store_shared_4(uint32_t address, uint32_t value) {
     asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
+DEVICE uint32_t load_shared_2(uint32_t address) {
+    uint32_t value;
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+    return value;
+}
 DEVICE uint32_t load_shared_4(uint32_t address) {
     uint32_t value;
     asm volatile("ld.shared.u32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
@@ -354,7 +399,7 @@ DEVICE void load_transposed_matrices(uint32_t (&fragment)[4], uint32_t row) {
                  : "memory");
 }
 
-// The inverse of load_matrices.
+// The inverse of load_matrices, from sm_90 on.
 DEVICE void store_matrices(uint4 *row, const uint4 &words) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                  :
@@ -404,8 +449,36 @@ DEVICE uint32_t multiply_f16_pairs(uint32_t a, uint32_t b) {
     return product;
 }
 
+template <class Half> DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+    using Half2 = std::conditional_t<IS_BF16<Half>, __nv_bfloat162, __half2>;
+    const Half2 product =
+        __hmul2(*reinterpret_cast<const Half2 *>(&a), *reinterpret_cast<const Half2 *>(&b));
+    return *reinterpret_cast<const uint32_t *>(&product);
+}
+
+template <class Half> DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+    using Half2 = std::conditional_t<IS_BF16<Half>, __nv_bfloat162, __half2>;
+    const Half2 sum =
+        __hfma2(*reinterpret_cast<const Half2 *>(&a), *reinterpret_cast<const Half2 *>(&b),
+                *reinterpret_cast<const Half2 *>(&c));
+    return *reinterpret_cast<const uint32_t *>(&sum);
+}
+
+// Bytes `LOW` and `LOW + 1` as an f16 pair, with no conversion instruction. A code's bits, put
+// below an f16's sign and top exponent bit, are 2^-8 times its value. The NaN code then stands for
+// 1.875, which alone overflows when multiplied by 35008, and zero times that is NaN.
+template <int LOW> DEVICE uint32_t e4m3_pair_by_bits(uint32_t codes) {
+    constexpr uint32_t TWO_TO_8 = 0x5c005c00, OVERFLOWS_NAN = 0x78467846;
+    uint32_t extended; // each with its sign in the byte above
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "n"(0x9180 + LOW * 0x1111));
+    const uint32_t small = extended << 7 & 0xbf80bf80;
+    return multiply_add_pairs<__half>(multiply_f16_pairs(small, OVERFLOWS_NAN), 0,
+                                      multiply_f16_pairs(small, TWO_TO_8));
+}
+
 // Four e4m3 values as two f16 pairs, exactly.
 DEVICE uint2 e4m3x4_to_f16(uint32_t codes) {
+    if (!HAS_E4M3) return {e4m3_pair_by_bits<0>(codes), e4m3_pair_by_bits<2>(codes)};
     uint2 pairs;
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
         "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
@@ -416,6 +489,7 @@ DEVICE uint2 e4m3x4_to_f16(uint32_t codes) {
 
 // Rounds to nearest even and saturates; NaN stays NaN.
 DEVICE uint16_t pack_e4m3_pair(float low, float high) {
+    if (!HAS_E4M3) return float_to_e4m3(low) | float_to_e4m3(high) << 8;
     uint16_t pair;
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
     return pair;
@@ -438,6 +512,25 @@ DEVICE uint4 e2m1x8_to_f16(uint32_t codes) {
     const uint32_t even = select_bits<SIGNS>(codes << 4, codes << 1);
     const uint32_t odd = select_bits<SIGNS>(codes, codes >> 3);
     return {even << 8 & KEEP, odd << 8 & KEEP, even & KEEP, odd & KEEP};
+}
+
+// Likewise as bf16 pairs, each 2^-126 times its value.
+DEVICE uint4 e2m1x8_to_bf16(uint32_t codes) {
+    constexpr uint32_t SIGNS = 0x88008800, KEEP = 0x81c081c0;
+    const uint32_t low = select_bits<SIGNS>(codes << 8, codes << 2);
+    const uint32_t high = select_bits<SIGNS>(codes, codes >> 6);
+    return {low << 4 & KEEP, low & KEEP, high << 4 & KEEP, high & KEEP};
+}
+
+// With HAS_E2M1: nibbles 2 i and 2 i + 1 as the f16 pair i, at their own values.
+DEVICE uint4 convert_e2m1x8(uint32_t codes) {
+    uint4 pairs;
+    asm("{ .reg .b8 a, b, c, d; mov.b32 {a, b, c, d}, %4;"
+        "cvt.rn.f16x2.e2m1x2 %0, a; cvt.rn.f16x2.e2m1x2 %1, b;"
+        "cvt.rn.f16x2.e2m1x2 %2, c; cvt.rn.f16x2.e2m1x2 %3, d; }"
+        : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
+        : "r"(codes));
+    return pairs;
 }
 
 // Eight 16-bit values, paired as e2m1x8_to_f16 pairs its own.

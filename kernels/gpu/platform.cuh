@@ -10,7 +10,7 @@
 //   __half, __nv_bfloat16, IS_BF16           as tags only
 //   pack_pair, unpack_pair, pack_e4m3_pair   conversions
 //   start_next_grid, wait_for_previous_grid  may do nothing where launches never overlap
-//   LaunchShape, prepare_kernel, launch_kernel
+//   LaunchShape, has_clusters, prepare_kernel, launch_kernel
 #ifndef DECODED_KERNELS_GPU_PLATFORM_CUH
 #define DECODED_KERNELS_GPU_PLATFORM_CUH
 

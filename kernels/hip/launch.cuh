@@ -12,6 +12,8 @@ struct LaunchShape {
     bool dependent = false;  // ignored: a kernel starts once the one before it has ended
 };
 
+inline bool has_clusters() { return false; }
+
 template <class Kernel>
 dcd_code prepare_kernel(Kernel *kernel, const device_info *, dcd_error *error) {
     return hip_load_kernel(handle_of(kernel), error);

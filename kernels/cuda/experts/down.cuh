@@ -11,6 +11,7 @@
 #define DECODED_KERNELS_CUDA_EXPERTS_DOWN_CUH
 
 #include "kernels/cuda/gemv/few.cuh"
+#include "kernels/cuda/parts/copies.cuh"
 
 namespace gemv::down {
 
@@ -138,11 +139,10 @@ DEVICE void feed_tokens(const Job &job, const Control &control, Slots ring, int 
             const uint32_t takers = __reduce_or_sync(ALL_LANES, walk.takers(control));
             const int bytes = min(row_bytes - at, int64_t{slot_bytes});
             char *slot = static_cast<char *>(__cvta_shared_to_generic(ring.next_empty()));
-            if (takers >> lane & 1)
-                bulk_copy(slot + lane * cut.x_pitch, row + at, bytes, ring.full());
-            if (lane == 0) ring.full().arrive_expecting(__popc(takers) * bytes);
+            copy_lanes_runs(takers, slot + lane * cut.x_pitch, row + at, bytes, ring.full());
         }
     }
+    finish_runs();
 }
 
 template <class W, int GROUPS> class Multiplier {

@@ -19,8 +19,10 @@ struct Choice {
 };
 
 bool is_few(const experts_shape &s) {
-    return s.tokens <= few::MOST_TOKENS && s.tokens * s.picks <= FEW_PICKS &&
-           s.experts <= FEW_EXPERTS && s.width < INT32_MAX / FEW_PICKS;
+    // down.cuh's ring for more than 8 tokens would not fit in 99 KiB.
+    return s.tokens <= (cuda_chip.wgmma ? few::MOST_TOKENS : OCTET) &&
+           s.tokens * s.picks <= FEW_PICKS && s.experts <= FEW_EXPERTS &&
+           s.width < INT32_MAX / FEW_PICKS;
 }
 // Of one part of a call, so that the workspace stays small.
 int part_tokens(const experts_shape &s) {

@@ -15,8 +15,10 @@ template <class T> Choice choice_of() { return {decode<T>, T::CLUSTER, T::THREAD
 
 template <class State> Choice choose(const device_info &device, const gdn_decode_shape &shape) {
     const int heads = shape.batch * shape.value_heads;
-    if (2 * heads <= device.processors) return choice_of<Tiling<State, 8, 4, 8, 1, true, 8>>();
+    if (has_clusters() && 2 * heads <= device.processors)
+        return choice_of<Tiling<State, 8, 4, 8, 1, true, 8>>();
     if (heads <= 2 * device.processors) return choice_of<Tiling<State, 1, 8, 8, 2, true, 2>>();
+    if (!has_clusters()) return choice_of<Tiling<State, 1, 8, 16, 2, false, 2>>();
     if constexpr (sizeof(State) == 4)
         return choice_of<Tiling<State, 4, 8, 16, 2, false, 5>>();
     else

@@ -46,7 +46,7 @@ void try_map(Plane &plane, Axes kind, int matrices, CUtensorMap &map) {
     const Box &box = plane.box;
     const bool in_bytes = kind == Axes::BYTES,
                repeats_a_row = plane.row_stride == 0 && (plane.rows > 1 || plane.gated);
-    if (plane.route != Route::PIECES || repeats_a_row) return;
+    if (!cuda_chip.bulk_copies || plane.route != Route::PIECES || repeats_a_row) return;
     if (in_bytes ? plane.row_bytes > INT32_MAX : plane.row_bytes % box.chunk_bytes) return;
 
     struct Axis {
@@ -99,9 +99,10 @@ SlotShape shape_weights(const Product &p, int rows, int chunks, int boxes) {
 
 // A norm's weights get room for f32.
 SlotShape shape_tokens(const Product &p, int chunks) {
-    if (p.x_dtype == DCD_E2M1) return shape_weights(p, p.n, chunks);
+    const int rows = cuda_chip.wgmma ? p.n : std::min(p.n, OCTET); // see few::X_IN_OCTETS
+    if (p.x_dtype == DCD_E2M1) return shape_weights(p, rows, chunks);
     const int values = chunk_values(p.format());
-    return place_boxes({p.n, chunks, 2 * values}, {p.normed, chunks, 4 * values}, 1);
+    return place_boxes({rows, chunks, 2 * values}, {p.normed, chunks, 4 * values}, 1);
 }
 
 Feed describe_weights(const Product &p, const SlotShape &slot, int matrices, const operand &w,

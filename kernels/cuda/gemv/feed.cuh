@@ -81,7 +81,7 @@ struct Feed {
     int mapped_bytes; // of a box, by tensor map
     bool gathered;    // threads copy the rest
 
-    DEVICE int arrivals() const { return gathered ? 1 + WARP_SIZE : 1; }
+    DEVICE int arrivals() const { return gathered ? HAS_BULK_COPIES + WARP_SIZE : 1; }
     DEVICE void prefetch_maps() const {
         if (values.route == Route::TENSOR_MAP) prefetch_tensor_map(&values_map);
         if (more.route == Route::TENSOR_MAP) prefetch_tensor_map(&more_map);
@@ -203,12 +203,78 @@ DEVICE void gather_plane(const Plane &plane, Corner corner, uint32_t slot, int n
     }
 }
 
+// The next two do what gather_plane does, in far fewer instructions, where there are no tensor
+// copies. This one takes Route::PIECES. A lane keeps its column while it goes down the rows.
+DEVICE void gather_pieces(const Plane &plane, Corner corner, uint32_t slot, int number) {
+    const Box box = plane.box;
+    const int lane = threadIdx.x % WARP_SIZE, chunk_shift = __ffs(box.chunk_bytes) - 1;
+    const int width = min(box.row_bytes(), WARP_SIZE * PIECE_BYTES), width_shift = __ffs(width) - 1;
+    const int first = lane * PIECE_BYTES >> width_shift,
+              step = WARP_SIZE * PIECE_BYTES >> width_shift;
+    const int half_rows = box.rows >> plane.gated, rows = min(half_rows, plane.rows - corner.row);
+    const uint32_t start = uint32_t(corner.chunk) * plane.chunk_stride;
+    const int present = min(plane.row_bytes - start, uint32_t(box.row_bytes()));
+#pragma unroll 1
+    for (int half = 0; half <= plane.gated; half++)
+#pragma unroll 1
+        for (int byte = lane * PIECE_BYTES & (width - 1); byte < box.row_bytes(); byte += width) {
+            const int bytes = min(max(present - byte, 0), PIECE_BYTES);
+            const char *from = plane.data + corner.matrix * plane.matrix_stride +
+                               (bytes ? start + byte : 0) +
+                               (corner.row + half * plane.rows + first) * plane.row_stride;
+#pragma unroll 4
+            for (int row = first; row < rows; row += step, from += step * plane.row_stride)
+                async_copy_start(slot + box.offset(byte >> chunk_shift, half * half_rows + row,
+                                                   byte & (box.chunk_bytes - 1), number),
+                                 from, bytes);
+        }
+}
+
+// This one takes a box of weights that lies wholly in its tensor. Eight lanes copy a line.
+DEVICE void gather_lines(const Plane &plane, Corner corner, uint32_t slot, int number) {
+    const Box box = plane.box;
+    const int lane = threadIdx.x % WARP_SIZE, half_rows = box.rows / 2;
+    const int64_t four_rows = 4 * plane.row_stride;
+    const int64_t half = (plane.gated ? plane.rows : half_rows) * plane.row_stride;
+    const char *first = plane.data + corner.matrix * plane.matrix_stride +
+                        (corner.row + lane / 8) * plane.row_stride +
+                        (uint32_t(corner.chunk) * LINE_BYTES + lane % 8 * PIECE_BYTES);
+    uint32_t upper = slot + box.offset(0, lane / 8, lane % 8 * PIECE_BYTES, number);
+    uint32_t lower = slot + box.offset(0, lane / 8 + 4, lane % 8 * PIECE_BYTES, number);
+#pragma unroll 1
+    for (int row = 0; row < half_rows;
+         row += 8, first += 2 * four_rows, upper += 8 * LINE_BYTES, lower += 8 * LINE_BYTES) {
+        const char *from[] = {first, first + four_rows, first + half, first + half + four_rows};
+#pragma unroll
+        for (int chunk = 0; chunk < MATH_WARPS; chunk++) {
+            if (chunk && chunk == box.chunks) break;
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                async_copy<PIECE_BYTES>((i % 2 ? lower : upper) +
+                                            (2 * chunk + i / 2) * half_rows * LINE_BYTES,
+                                        from[i] + chunk * LINE_BYTES);
+        }
+    }
+}
+
+DEVICE bool has_whole_lines(const Plane &plane, Corner corner) {
+    return plane.box.chunk_bytes == LINE_BYTES && plane.box.rows % TILE_ROWS == 0 &&
+           plane.box.rows >> plane.gated <= plane.rows - corner.row &&
+           plane.box.chunks <= int(plane.row_bytes / LINE_BYTES) - corner.chunk;
+}
+
 // By the whole warp.
 DEVICE void gather_box(const Feed &feed, Corner corner, uint32_t slot, int number) {
+    const bool lines = !HAS_BULK_COPIES && feed.values.route == Route::PIECES &&
+                       has_whole_lines(feed.values, corner);
+    if (lines) gather_lines(feed.values, corner, slot, number);
 #pragma unroll 1
-    for (int i = 0; i < 2; i++) {
+    for (int i = lines; i < 2; i++) {
         const Plane &plane = i ? feed.more : feed.values;
-        if (plane.route > Route::TENSOR_MAP) gather_plane(plane, corner, slot, number);
+        if (!HAS_BULK_COPIES && plane.route == Route::PIECES && plane.row_shift == 0)
+            gather_pieces(plane, corner, slot, number);
+        else if (plane.route > Route::TENSOR_MAP)
+            gather_plane(plane, corner, slot, number);
     }
 }
 
@@ -244,16 +310,16 @@ template <Axes AXES, bool GATHERS> struct Filler {
     DEVICE void add(Corner corner, uint32_t slot, int number) const {
         constexpr Axes MORE = AXES == Axes::LINES ? Axes::LINES : Axes::BYTES;
         const Plane &values = feed.values, &more = feed.more;
-        if (!GATHERS || (leads() && values.route == Route::TENSOR_MAP))
+        if (HAS_BULK_COPIES && (!GATHERS || (leads() && values.route == Route::TENSOR_MAP)))
             map_plane<AXES>(values, feed.values_map, corner, slot + number * values.box_bytes,
                             ring.full(), policy);
-        if (leads() && more.route == Route::TENSOR_MAP)
+        if (HAS_BULK_COPIES && leads() && more.route == Route::TENSOR_MAP)
             map_plane<MORE>(more, feed.more_map, corner,
                             slot + more.box.at + number * more.box_bytes, ring.full(), policy);
         if constexpr (GATHERS) gather_box(feed, corner, slot, number);
     }
     DEVICE void close(int boxes) const {
-        if (leads()) ring.full().arrive_expecting(boxes * feed.mapped_bytes);
+        if (HAS_BULK_COPIES && leads()) ring.full().arrive_expecting(boxes * feed.mapped_bytes);
         if constexpr (GATHERS) ring.full().await_async_copies(), ring.full().arrive();
         ring.advance();
     }
@@ -269,7 +335,7 @@ template <Axes AXES, bool GATHERS> struct Filler {
 // Calls use(filler) in the threads of the ring's warp that have work.
 template <Axes AXES, class Use>
 DEVICE void with_filler(const Feed &feed, Slots ring, uint64_t policy, Use use) {
-    if (feed.gathered) {
+    if (!HAS_BULK_COPIES || feed.gathered) {
         use(Filler<AXES, true>{feed, ring, policy});
         wait_for_async_copies();
     } else if (elect_one()) {

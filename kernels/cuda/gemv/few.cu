@@ -53,6 +53,10 @@ Cut share_memory(const Product &p, Cut cut, int budget, int most_slots) {
     // A small x comes all at once. A large one would hold up the first weights.
     const int x_slots = std::clamp(X_BYTES_AHEAD / x.slot_bytes, 2, MAX_SLOTS);
     const int x_wanted = std::min(x_slots, cut.steps == 1 && p.l > 1 && !p.gated ? 2 : cut.steps);
+    if (budget <= LEAST_SHARED_BYTES) { // each panel reads all of x
+        grow(w.slots, 2, w.slot_bytes);
+        grow(cut.panel_strips, std::min<int64_t>(panel, 4), cut.strip_sums);
+    }
     grow(w.slots, 3, w.slot_bytes);
     grow(cut.panel_strips, std::min<int64_t>(panel, 8), cut.strip_sums);
     grow(x.slots, std::min(x_wanted, 2), x.slot_bytes);
@@ -86,14 +90,16 @@ dcd_code plan(const device_info *device, const Product &p, Routing routing, Cuts
     const bool brief = p.n <= 2 && int64_t{cut.strips} * p.l * cut.steps <= 8 * cut.blocks;
     cuts->alone = share_memory(p, cut, device->shared_bytes, brief ? 3 : 4);
     cuts->beside = cuts->alone;
-    if (p.n <= OCTET) {
+    if (p.n <= OCTET && shares_processors(device)) {
         // Widening NVFP4 takes longer than loading it, unless each scheduler has four warps.
         const int64_t run = int64_t{cut.strips} * p.l / cut.blocks;
         if (p.format() == Format::NVFP4 && run >= 3 && run * cut.steps >= 20) cut.blocks *= 2;
         cuts->beside = share_memory(p, cut, half_of_shared(device) - BOX_ALIGN, 6);
         if (cut.blocks > cuts->alone.blocks) cuts->alone = cuts->beside;
     }
-    cuts->leading_bytes = cut.blocks > device->processors ? 0 : half_of_shared(device) + BOX_ALIGN;
+    cuts->leading_bytes = cut.blocks > device->processors || !shares_processors(device)
+                              ? 0
+                              : half_of_shared(device) + BOX_ALIGN;
     TRY(prepare_feeds(error));
     return prepare_kernel(kernel_for(p), device, error);
 }

@@ -46,6 +46,10 @@ DEVICE void await_routing(const Job &job, Panel &panel, Picked &picked) {
 
 DEVICE bool keeps_x(const Job &job) { return job.shared_x && job.cut.steps == 1; }
 
+// Chips without wgmma may lack the room for 16 tokens, so there each 8 take a slot of x's ring.
+// The first 8 come last, with the norm's weights.
+constexpr bool X_IN_OCTETS = !HAS_WGMMA;
+
 // ---- The feeding warps ----
 
 template <class Filler>
@@ -83,6 +87,7 @@ template <class Filler> DEVICE void feed_tokens(const Job &job, Panel panel, Fil
     for (; !panel.done(); panel.advance(job)) {
 #pragma unroll 1
         for (int chunk = 0; chunk < job.cut.chunks; chunk += MATH_WARPS) {
+            if (X_IN_OCTETS && job.n > OCTET) filler.fill({panel.l, OCTET, chunk});
             filler.add({panel.l, 0, chunk}, filler.ring.next_empty(), 0);
             filler.close(1);
         }
@@ -108,7 +113,7 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS> class Multiplier 
         const int g = threadIdx.x % WARP_SIZE / 4, t = threadIdx.x % 4;
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
-            const int token = min(group * OCTET + g, job.n - 1);
+            const int token = min(group * OCTET + g, job.n - 1) - (X_IN_OCTETS ? group * OCTET : 0);
             if constexpr (NVFP4_X)
                 x_places[group] = Row<Half, FORMAT>::place(job.x, part, token);
             else
@@ -149,16 +154,21 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS> class Multiplier 
   private:
     // The last step may have no chunk for this warp.
     DEVICE void skip_step(int strips, bool has_x) {
-        if (!has_x) x_ring.next_full(), __syncwarp(), x_ring.release();
+#pragma unroll
+        for (int i = 0; i < (X_IN_OCTETS ? GROUPS : 1); i++)
+            if (!has_x) x_ring.next_full(), __syncwarp(), x_ring.release();
 #pragma unroll 1
         for (int strip = 0; strip < strips; strip++)
             w_ring.next_full(), __syncwarp(), w_ring.release();
     }
 
     DEVICE void take_x(float (&squares)[GROUPS]) {
-        const uint32_t slot = x_ring.next_full();
+        uint32_t slot = x_ring.next_full();
 #pragma unroll
-        for (int group = 0; group < GROUPS; group++) {
+        for (int turn = 0; turn < GROUPS; turn++) {
+            const int group = X_IN_OCTETS ? GROUPS - 1 - turn : turn;
+            if (X_IN_OCTETS && turn)
+                fence_async_proxy(), __syncwarp(), x_ring.release(), slot = x_ring.next_full();
             if constexpr (NVFP4_X) {
                 const Row<Half, FORMAT> row(slot, x_places[group]);
 #pragma unroll

@@ -48,21 +48,6 @@ struct Order {
     DEVICE uint4 arrange(uint4 octet) const { return interleaved ? pair_as_e2m1(octet) : octet; }
 };
 
-template <class Half> DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-    using Half2 = std::conditional_t<IS_BF16<Half>, __nv_bfloat162, __half2>;
-    const Half2 product =
-        __hmul2(*reinterpret_cast<const Half2 *>(&a), *reinterpret_cast<const Half2 *>(&b));
-    return *reinterpret_cast<const uint32_t *>(&product);
-}
-
-template <class Half> DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
-    using Half2 = std::conditional_t<IS_BF16<Half>, __nv_bfloat162, __half2>;
-    const Half2 sum =
-        __hfma2(*reinterpret_cast<const Half2 *>(&a), *reinterpret_cast<const Half2 *>(&b),
-                *reinterpret_cast<const Half2 *>(&c));
-    return *reinterpret_cast<const uint32_t *>(&sum);
-}
-
 // Exact for values of at most eight significant bits; others are truncated.
 DEVICE uint32_t high_halves(float2 pair) {
     return __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);
@@ -84,15 +69,9 @@ template <class Half> DEVICE uint2 lift_scales(uint32_t scales) {
 
 // Eight e2m1 codes times a lifted scale: the true values over NVFP4_GAIN. A product has at most six
 // significant bits and lies between 2^-10 and 2688, so it is exact in bf16 and, as a subnormal, in
-// f16. bf16 goes the way of e2m1x8_to_f16, and makes each code its own value times 2^-126.
+// f16.
 template <class Half> DEVICE uint4 widen_e2m1(uint32_t codes, uint32_t scale_twice) {
-    uint4 pairs = e2m1x8_to_f16(codes);
-    if constexpr (IS_BF16<Half>) {
-        constexpr uint32_t SIGNS = 0x88008800, KEEP = 0x81c081c0;
-        const uint32_t low = select_bits<SIGNS>(codes << 8, codes << 2);
-        const uint32_t high = select_bits<SIGNS>(codes, codes >> 6);
-        pairs = {low << 4 & KEEP, low & KEEP, high << 4 & KEEP, high & KEEP};
-    }
+    const uint4 pairs = IS_BF16<Half> ? e2m1x8_to_bf16(codes) : e2m1x8_to_f16(codes);
     return {multiply_pairs<Half>(pairs.x, scale_twice), multiply_pairs<Half>(pairs.y, scale_twice),
             multiply_pairs<Half>(pairs.z, scale_twice), multiply_pairs<Half>(pairs.w, scale_twice)};
 }

@@ -27,7 +27,7 @@ int64_t tasks_of(const Product &p, int group_tokens) {
 
 int most_blocks(const device_info *device, const Product &p, int group_tokens) {
     return device->processors *
-           (group_tokens <= NARROW_TOKENS && p.format() >= Format::E4M3 ? 2 : 1);
+           (cuda_chip.wgmma && group_tokens <= NARROW_TOKENS && p.format() >= Format::E4M3 ? 2 : 1);
 }
 
 // See Piece::all_chunks.
@@ -94,7 +94,8 @@ dcd_code plan(const device_info *device, const Product &p, Cut *best, dcd_error 
         if (splits && !may_split(tasks_of(p, tokens), p.chunks(), cut.blocks)) return;
         if (!best->blocks || cycles(device, p, cut) < cycles(device, p, *best)) *best = cut;
     };
-    for (int tokens = NARROW_TOKENS; tokens <= widest_group(p.format()); tokens *= 2) {
+    for (int tokens = NARROW_TOKENS; tokens <= widest_group(p.format(), cuda_chip.wgmma);
+         tokens *= 2) {
         const int64_t tasks = tasks_of(p, tokens), groups = divide_up(p.n, tokens);
         const int most = most_blocks(device, p, tokens);
         consider(tokens, tasks, false);
@@ -110,7 +111,7 @@ dcd_code plan(const device_info *device, const Product &p, Cut *best, dcd_error 
 
 dcd_code plan_groups(const device_info *device, const Product &p, Cut *cut, dcd_error *error) {
     *cut = {NARROW_TOKENS};
-    while (cut->group_tokens < std::min(3 * p.n / 2, widest_group(p.format())))
+    while (cut->group_tokens < std::min(3 * p.n / 2, widest_group(p.format(), cuda_chip.wgmma)))
         cut->group_tokens *= 2;
     cut->blocks = most_blocks(device, p, cut->group_tokens);
     const int64_t tasks = tasks_of(p, cut->group_tokens);

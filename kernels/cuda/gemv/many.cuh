@@ -14,6 +14,7 @@
 
 #include "kernels/cuda/gemv/outputs.cuh"
 #include "kernels/cuda/gemv/packed.cuh"
+#include "kernels/cuda/parts/copies.cuh"
 #include "kernels/cuda/parts/tiles.cuh"
 
 namespace gemv::many {
@@ -183,13 +184,12 @@ template <int BATCH_SLABS, int CHUNK_SLABS> DEVICE void feed_tokens(const Job &j
         for (int slab = piece.first_chunk * CHUNK_SLABS; slab < piece.end_chunk * CHUNK_SLABS;
              slab += BATCH_SLABS, ring.advance()) {
             char *slot = static_cast<char *>(__cvta_shared_to_generic(ring.next_empty()));
-            ring.full().arrive_expecting(BATCH_SLABS * bytes);
-#pragma unroll
-            for (int i = 0; i < BATCH_SLABS; i++)
-                bulk_copy(slot + i * job.cut.group_tokens * SLAB_ROW_BYTES,
-                          rows + (slab + i) * job.x.slab_stride, bytes, ring.full());
+            copy_runs<BATCH_SLABS>(slot, job.cut.group_tokens * SLAB_ROW_BYTES,
+                                   rows + slab * job.x.slab_stride, job.x.slab_stride, bytes,
+                                   ring.full());
         }
     }
+    finish_runs();
 }
 
 // ---- The outputs ----
@@ -341,7 +341,7 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
     // A slab's weights are widened while the slab before is multiplied.
     template <int COUNT> DEVICE void multiply_chunk(const W &weights, float (&d)[COUNT], bool add) {
         constexpr int SLAB_OCTETS = Slab::STEPS / 2, SLABS = W::OCTETS / SLAB_OCTETS;
-        uint64_t b = 0;
+        Slab::AnyB b = {};
         Mbarrier *used = nullptr;
 #pragma unroll
         for (int slab = 0; slab < SLABS; slab++) {
@@ -353,7 +353,7 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
                     weights.widen(slab * SLAB_OCTETS + i, term, a[term][2 * i], a[term][2 * i + 1]);
             const bool new_slot = slab % BATCH_SLABS == 0;
             b = new_slot ? static_cast<const Slab *>(__cvta_shared_to_generic(x_ring.next_full()))
-                               ->describe()
+                               ->describe_b()
                          : b + job.cut.group_tokens * SLAB_ROW_BYTES / 16;
             pin(a);
             if (slab == 0) pin(d);
@@ -471,13 +471,15 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
     float sums[MOST_TOKENS / 2];
 };
 
-__host__ __device__ constexpr int widest_group(Format format) {
-    return format == Format::E4M3_BLOCKS ? WIDE_TOKENS / 2 : WIDE_TOKENS;
+// Without wgmma no warp gives registers away.
+__host__ __device__ constexpr int widest_group(Format format, bool wgmma) {
+    return WIDE_TOKENS / (format == Format::E4M3_BLOCKS ? 2 : 1) / (wgmma ? 1 : 2);
 }
 
 template <class Half, Format FORMAT, bool WIDE>
-__global__ void __maxnreg__(WIDE ? 168 : 96) multiply_many(const __grid_constant__ Job job) {
-    constexpr int MOST_TOKENS = WIDE ? widest_group(FORMAT) : NARROW_TOKENS;
+__global__ void __maxnreg__(WIDE || !HAS_WGMMA ? 168 : 96)
+    multiply_many(const __grid_constant__ Job job) {
+    constexpr int MOST_TOKENS = WIDE ? widest_group(FORMAT, HAS_WGMMA) : NARROW_TOKENS;
     extern __shared__ __align__(1024) char shared[];
     Control &control = *reinterpret_cast<Control *>(shared);
     start_next_grid();
@@ -497,7 +499,7 @@ __global__ void __maxnreg__(WIDE ? 168 : 96) multiply_many(const __grid_constant
                                      [&](auto filler) { feed_weights(job, filler); });
         } else if (warp == MATH_WARPS + 1) {
             const Slots ring(job.cut.x_ring, control.tokens, shared);
-            if (elect_one())
+            if (copies_runs())
                 feed_tokens<batch_values(FORMAT, MOST_TOKENS) / SLAB_VALUES,
                             chunk_values(FORMAT) / SLAB_VALUES>(job, ring);
         }

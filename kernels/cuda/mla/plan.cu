@@ -7,6 +7,7 @@ namespace mla {
 namespace {
 
 AttentionKernel choose_kernel(const mla_decode_shape &shape) {
+    if (!cuda_chip.wgmma) return narrow_kernel(shape);
     const int rows = usual_rows(shape);
     if (shape.format == KV_MXFP4) { // two of its blocks are still faster than one wide one
         const AttentionKernel few = mxfp4_kernel();

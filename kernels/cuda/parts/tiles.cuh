@@ -14,6 +14,31 @@ DEVICE uint64_t describe_matrix(const void *start) {
     return __reduce_max_sync(ALL_LANES, low) | HIGH << 32; // which lands in a uniform register
 }
 
+// The B of a wgmma whose lines run along k in a slab, as a chip without wgmma reads it.
+struct SlabPlace {
+    uint32_t row, unit; // the lane's row for ldmatrix, and its unit before the swizzle
+
+    DEVICE SlabPlace operator+(int units) const {
+        return {row + units / 8 * 128, unit + units % 8};
+    }
+};
+
+// A wgmma by mma.sync, which has ended when it returns. Each warp reads all of B.
+template <class Half, Lines B_LINES, int COUNT>
+DEVICE void wgmma(float (&d)[COUNT], const uint32_t (&a)[4], SlabPlace b, bool add = true) {
+    static_assert(B_LINES == Lines::ALONG_K);
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) d[i] = add ? d[i] : 0;
+    const uint32_t first = b.row + 16 * (b.unit ^ threadIdx.x % 8);
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 8) {
+        uint32_t two[4];
+        load_matrices(two, first + 2 * i * 128);
+        mma_16x8x16<Half>(reinterpret_cast<float(&)[4]>(d[i]), a, two[0], two[1]);
+        mma_16x8x16<Half>(reinterpret_cast<float(&)[4]>(d[i + 4]), a, two[2], two[3]);
+    }
+}
+
 // ---- Blocks ----
 
 // 8 x 8 values in 128 contiguous bytes, which need no swizzle to miss bank conflicts.
@@ -45,6 +70,15 @@ struct alignas(1024) Slab {
     }
     DEVICE uint64_t describe() const {
         return describe_matrix<Swizzle::BYTES_128, sizeof(Slab), 8 * sizeof *units>(this);
+    }
+    // The same for a B along k, on any chip. Adding to it must not carry from a row to the next.
+    using AnyB = std::conditional_t<HAS_WGMMA, uint64_t, SlabPlace>;
+    template <class B = AnyB> DEVICE B describe_b() const {
+        const uint32_t lane = threadIdx.x % WARP_SIZE;
+        if constexpr (std::is_same_v<B, uint64_t>)
+            return describe();
+        else
+            return {shared_address(units[lane / 16 * 8 + lane % 8]), lane / 8 % 2};
     }
     // What takes a descriptor further.
     DEVICE static int offset(int slabs, int rows, int steps) {

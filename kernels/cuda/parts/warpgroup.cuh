@@ -119,12 +119,19 @@ DEVICE void wgmma(float (&d)[COUNT], uint64_t a, uint64_t b, bool add = true) {
 #undef WGMMA
 
 // A batch of wgmma lies between these two. The first orders earlier writes to its registers.
-DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_begin() {
+    if (HAS_WGMMA) asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+DEVICE void wgmma_commit() {
+    if (HAS_WGMMA) asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 // Returns once at most the last PENDING batches are unfinished.
 template <int PENDING> DEVICE void wgmma_wait() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    if constexpr (HAS_WGMMA)
+        asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    else
+        fence_async_proxy(); // a bulk copy must not overtake the loads of B
 }
 
 #endif

@@ -8,9 +8,6 @@
 #include "kernels/gpu/gdn/prompts.cuh"
 #include "kernels/gpu/gdn/tokens.cuh"
 
-#ifndef SPLITS
-#define SPLITS true
-#endif
 namespace gdn {
 namespace {
 
@@ -27,7 +24,7 @@ template <bool F32> Choice choose(const device_info &device, const gdn_decode_sh
     if (shape.logs) return {logged::decode_logged<F32>, nullptr, 1};
     const bool prompts = shape.tokens > shape.batch && shape.tokens > prompts::SHORT;
     const Kernel second = prompts ? prompts::run_prompts<F32> : nullptr;
-    if (SPLITS && 2 * shape.batch * shape.value_heads <= device.processors)
+    if (has_clusters() && 2 * shape.batch * shape.value_heads <= device.processors)
         return {tokens::decode_tokens<F32, MOST_SPLIT>, second, MOST_SPLIT};
     return {tokens::decode_tokens<F32, 1>, second, 1};
 }

@@ -22,6 +22,7 @@ static_assert(sizeof(Shared) <= MOST_SHARED_BYTES);
 
 template <class Half>
 __global__ void __launch_bounds__(THREADS, 1) mla_dense(const __grid_constant__ Params p) {
+    only_if<HAS_WGMMA>();
     extern __shared__ Slab memory[];
     Shared &s = *reinterpret_cast<Shared *>(memory);
     const int group = open_in_groups(p, s);

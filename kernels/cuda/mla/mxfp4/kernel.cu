@@ -116,6 +116,7 @@ DEVICE void load(const Params &p, Shared &s) {
 }
 
 __global__ void __maxnreg__(LAUNCH_REGISTERS) mla_mxfp4(const __grid_constant__ Params p) {
+    only_if<HAS_WGMMA>();
     extern __shared__ Slab memory[];
     Shared &s = *reinterpret_cast<Shared *>(memory);
     const int group = open_in_groups(p, s);

@@ -4,6 +4,7 @@
 #define DECODED_KERNELS_CUDA_MLA_MXFP4_LOAD_CUH
 
 #include "kernels/cuda/attention/weights.cuh"
+#include "kernels/cuda/mla/row_scales.cuh"
 #include "kernels/cuda/parts/row_copies.cuh"
 #include "kernels/cuda/parts/warpgroup.cuh"
 #include "kernels/gpu/attention/schedule.cuh"
@@ -41,60 +42,32 @@ struct Landing {
     }
 };
 
-// A row's 18 scales, read as four words and the two bytes before or after them.
-class RowScales {
-  public:
-    DEVICE void load(const char *bytes) {
-        const uint32_t misalignment = reinterpret_cast<uintptr_t>(bytes) % 4;
-        if (misalignment % 2 == 0) {
-            pair_first = misalignment != 0;
+DEVICE Token split(const RowScales &scales, Row &row, bool exists) {
+    constexpr int TOP_FIELD = 15 + 15, OFFSET = 127 + 15 + E2M1_AS_F16_EXPONENT;
+    constexpr uint32_t BOTH = 0x00010001;
+    uint32_t codes[2 * QUARTERS], tops = (LEAST_TOKEN_EXPONENT + OFFSET) * BOTH;
 #pragma unroll
-            for (int i = 0; i < QUARTERS; i++)
-                words[i] = load_once<uint32_t>(bytes + misalignment + 4 * i);
-            pair = load_once<uint16_t>(bytes + (pair_first ? 0 : sizeof words));
-        } else {
-#pragma unroll
-            for (int i = 0; i < MLA_MXFP4_SCALES; i++)
-                (i / 4 < QUARTERS ? words[i / 4] : pair) |= uint32_t{load_once<uint8_t>(bytes + i)}
-                                                            << i % 4 * 8;
-        }
+    for (int i = 0; i < 2 * QUARTERS; i++) { // two codes each, in the order of Row::factors
+        codes[i] = __byte_perm(scales.word(i % 2 * 2), scales.word(i % 2 * 2 + 1),
+                               0x0400 + i / 2 * 0x0101) &
+                   0xff * BOTH;
+        tops = __vmaxu2(tops, codes[i]);
     }
-
-    DEVICE Token split(Row &row, bool exists) const {
-        constexpr int TOP_FIELD = 15 + 15, OFFSET = 127 + 15 + E2M1_AS_F16_EXPONENT;
-        constexpr uint32_t BOTH = 0x00010001;
-        uint32_t codes[2 * QUARTERS], tops = (LEAST_TOKEN_EXPONENT + OFFSET) * BOTH;
+    const int top = static_cast<int>(max(tops & 0xffff, tops >> 16));
+    const uint32_t to_field = static_cast<uint16_t>(TOP_FIELD - top) * BOTH;
 #pragma unroll
-        for (int i = 0; i < 2 * QUARTERS; i++) { // two codes each, in the order of Row::factors
-            codes[i] = __byte_perm(word(i % 2 * 2), word(i % 2 * 2 + 1), 0x0400 + i / 2 * 0x0101) &
-                       0xff * BOTH;
-            tops = __vmaxu2(tops, codes[i]);
-        }
-        const int top = static_cast<int>(max(tops & 0xffff, tops >> 16));
-        const uint32_t to_field = static_cast<uint16_t>(TOP_FIELD - top) * BOTH;
-#pragma unroll
-        for (uint32_t &two : codes) two = __viaddmax_s16x2(two, to_field, 0) << 10;
-        auto *factors = reinterpret_cast<uint4 *>(row.factors);
-        factors[0] = {codes[0], codes[1], codes[2], codes[3]};
-        factors[1] = {codes[4], codes[5], codes[6], codes[7]};
+    for (uint32_t &two : codes) two = __viaddmax_s16x2(two, to_field, 0) << 10;
+    auto *factors = reinterpret_cast<uint4 *>(row.factors);
+    factors[0] = {codes[0], codes[1], codes[2], codes[3]};
+    factors[1] = {codes[4], codes[5], codes[6], codes[7]};
 
-        const uint32_t tail = pair_first ? words[QUARTERS - 1] >> 16 : pair;
-        return {power_of_two(top - OFFSET),
-                {e8m0_to_float(tail & 0xff), e8m0_to_float(tail >> 8)},
-                !exists       ? -INFINITY
-                : top == 0xff ? NAN
-                              : static_cast<float>(top - OFFSET)};
-    }
-
-  private:
-    uint32_t words[QUARTERS] = {}, pair = 0;
-    bool pair_first = false;
-
-    DEVICE uint32_t word(int quarter) const {
-        const uint32_t before = quarter ? words[quarter - 1] : pair << 16;
-        return __funnelshift_rc(before, words[quarter], pair_first ? 16 : 32);
-    }
-};
+    const uint32_t tail = scales.tail();
+    return {power_of_two(top - OFFSET),
+            {e8m0_to_float(tail & 0xff), e8m0_to_float(tail >> 8)},
+            !exists       ? -INFINITY
+            : top == 0xff ? NAN
+                          : static_cast<float>(top - OFFSET)};
+}
 
 class Loader : Place {
   public:
@@ -113,7 +86,7 @@ class Loader : Place {
             entry = piece.fetch(p, first + TURN + token);
             RowScales scales;
             if (row.exists()) scales.load(row.in(p.cache.scale));
-            landing.tokens[parity][token] = scales.split(landing.rows[token], row.exists());
+            landing.tokens[parity][token] = split(scales, landing.rows[token], row.exists());
             arrive_as_warp(landing.full);
         }
     }

@@ -47,12 +47,22 @@ struct FormatDefaults {
     using Half = __half;                  // the operands' type
     static constexpr bool WIDENED = true; // the query's type is not the cache's
     static constexpr bool SCALED = false; // rows have scales of their own
+    static constexpr float KEY_GAIN = 1;  // what the scores lack
+
+    // What the loader brings for a row beside its bytes.
+    struct Scales {
+        DEVICE void load(const char *) {}
+    };
+    DEVICE static void store_scales(char *, Scales) {}
 
     DEVICE static int run_start(const Lane &at, int run) { return 32 * run + 8 * at.t; }
     DEVICE static void arrange(Query &) {}
 
     // A thread's results for row g + 8 h are two runs of eight columns.
     DEVICE static int result_column(const Lane &at, int run) { return 16 * at.t + 8 * run; }
+    DEVICE static float result(const float (&sums)[8][4], int h, int run, int i) {
+        return sums[i][2 * h + run];
+    }
 };
 
 // ---- bf16 and f16 ----
@@ -110,8 +120,8 @@ template <class Type> struct Plain : FormatDefaults {
 // ---- fp8 and fp8_ds ----
 
 // The first 512 bytes of a row, which the two formats have in common.
-template <int ROW_PITCH> struct E4m3Rows : FormatDefaults {
-    static constexpr int PITCH = ROW_PITCH, TILE = 64, STAGES = 2;
+template <int ROW_PITCH, int TILE_, int STAGES_> struct E4m3Rows : FormatDefaults {
+    static constexpr int PITCH = ROW_PITCH, TILE = TILE_, STAGES = STAGES_;
 
     struct Stage {
         char rows[TILE][PITCH];
@@ -172,21 +182,23 @@ template <int ROW_PITCH> struct E4m3Rows : FormatDefaults {
     }
 };
 
-struct Fp8 : E4m3Rows<608> {
+template <int TILE, int STAGES> struct Fp8 : E4m3Rows<608, TILE, STAGES> {
+    using Stage = typename E4m3Rows<608, TILE, STAGES>::Stage;
     static constexpr int ROW_BYTES = MLA_KEY;
 
     DEVICE static void score(const Stage &stage, const Lane &at, const Query &q,
                              float (&scores)[TILE / 16][4]) {
-        score_runs(stage, at, q, scores);
+        Fp8::score_runs(stage, at, q, scores);
 #pragma unroll
         for (int j = 0; j < TILE / 16; j++)
-            score_step(scores[j], q.step[8],
-                       load_shared_4(key_row(stage, at, j) + MLA_VALUE + tail_start(at)));
+            Fp8::score_step(scores[j], q.step[8],
+                            load_shared_4(Fp8::key_row(stage, at, j) + MLA_VALUE + tail_start(at)));
     }
 };
 
 // A warp's quarter of the key is one scale's 128 values, so its sums are scaled in fp32.
-struct Fp8Ds : E4m3Rows<672> {
+template <int TILE, int STAGES> struct Fp8Ds : E4m3Rows<672, TILE, STAGES> {
+    using Stage = typename E4m3Rows<672, TILE, STAGES>::Stage;
     static constexpr int ROW_BYTES = MLA_FP8_DS_BYTES;
     static constexpr bool SCALED = true;
     static constexpr int SCALES_AT = MLA_VALUE, TAIL_AT = MLA_VALUE + 16;
@@ -208,20 +220,21 @@ struct Fp8Ds : E4m3Rows<672> {
 
     DEVICE static void score(const Stage &stage, const Lane &at, const Query &q,
                              float (&scores)[TILE / 16][4]) {
-        score_runs(stage, at, q, scores);
+        Fp8Ds::score_runs(stage, at, q, scores);
 #pragma unroll
         for (int j = 0; j < TILE / 16; j++) {
             const int token = TILE / 2 * at.half + 8 * j + 2 * at.t;
 #pragma unroll
             for (int i = 0; i < 4; i++) scores[j][i] *= scale_of(stage, token + i % 2, at.quarter);
-            const uint2 key = load_shared_8(key_row(stage, at, j) + TAIL_AT + 2 * tail_start(at));
+            const uint2 key =
+                load_shared_8(Fp8Ds::key_row(stage, at, j) + TAIL_AT + 2 * tail_start(at));
             mma_16x8x16<__nv_bfloat16>(scores[j], q.step[8], key.x, key.y);
             mma_16x8x16<__nv_bfloat16>(scores[j], q.tail_rest, key.x, key.y);
         }
     }
 
     DEVICE static float2 value_scales(const Stage &stage, const Lane &at) {
-        const int token = 2 * at.lane;
+        const int token = TILE == 64 ? 2 * at.lane : 2 * at.lane % TILE;
         return {scale_of(stage, token, at.warp / 2), scale_of(stage, token + 1, at.warp / 2)};
     }
 };

@@ -1,5 +1,5 @@
 // The attention kernel for few query rows, on mma.m16n8k16 with 16 query rows as its rows. It
-// serves every shape, and every format but mxfp4. docs/kernels/mla.md says why it has this shape.
+// serves every shape and format. docs/kernels/mla.md says why it has this shape.
 //
 // Warps 8 to 11 load (load.cuh). Warps 0 to 7 take each tile through three steps, with a
 // barrier after each of the first two:
@@ -14,6 +14,7 @@
 // formats.cuh says which bytes a thread holds.
 #include "kernels/cuda/mla/kernels.h"
 #include "kernels/cuda/mla/narrow/load.cuh"
+#include "kernels/cuda/mla/narrow/mxfp4.cuh"
 #include "kernels/cuda/mla/scores.cuh"
 #include "kernels/gpu/attention/results.cuh"
 #include "kernels/gpu/formats.cuh"
@@ -23,7 +24,8 @@ namespace {
 
 constexpr int THREADS = (COMPUTE_WARPS + LOAD_WARPS) * WARP_SIZE;
 // 128 a thread at launch leave the merge kernel its registers.
-constexpr int LAUNCH_REGISTERS = 128, COMPUTE_REGISTERS = 160, LOAD_REGISTERS = 64;
+constexpr int LAUNCH_REGISTERS = HAS_WGMMA ? 128 : 168, COMPUTE_REGISTERS = 160,
+              LOAD_REGISTERS = 64;
 
 DEVICE void sync_compute_warps() { named_barrier_sync(1, COMPUTE_THREADS); }
 
@@ -59,25 +61,28 @@ DEVICE float read_query_row(const char *row, dcd_dtype dtype, const Lane &at,
         pairs[i] = two.x;
         pairs[i + 1] = two.y;
     };
-    const uint32_t address = shared_address(row);
+    const auto read = [row](auto type, int offset) {
+        using T = decltype(type);
+        return HAS_WGMMA ? *reinterpret_cast<const T *>(row + offset) : load_once<T>(row + offset);
+    };
     const int quarter = 128 * at.quarter, tail = MLA_VALUE + tail_start(at);
     if (Format::WIDENED && dtype == DCD_E4M3) {
 #pragma unroll
         for (int run = 0; run < 4; run++) {
-            const uint2 codes = load_shared_8(address + quarter + Format::run_start(at, run));
+            const uint2 codes = read(uint2{}, quarter + Format::run_start(at, run));
             put(4 * run, e4m3x4_to_f16(codes.x));
             put(4 * run + 2, e4m3x4_to_f16(codes.y));
         }
-        put(16, e4m3x4_to_f16(load_shared_4(address + tail)));
+        put(16, e4m3x4_to_f16(read(uint32_t{}, tail)));
         return 1;
     }
 #pragma unroll
     for (int run = 0; run < 4; run++) {
-        const uint4 x = load_shared_16(address + 2 * (quarter + Format::run_start(at, run)));
+        const uint4 x = read(uint4{}, 2 * (quarter + Format::run_start(at, run)));
         put(4 * run, {x.x, x.y});
         put(4 * run + 2, {x.z, x.w});
     }
-    put(16, load_shared_8(address + 2 * tail));
+    put(16, read(uint2{}, 2 * tail));
     return Format::WIDENED && dtype == DCD_BF16 ? fit_to_f16(pairs) : 1;
 }
 
@@ -129,12 +134,15 @@ template <class Format> class Attention {
     DEVICE Attention(const Params &params, NarrowShared<Format> &shared, const Lane &lane)
         : p(params), s(shared), at(lane) {}
 
-    DEVICE void read_queries(float score_factor) {
+    DEVICE void read_queries(const Piece &piece, float score_factor) {
 #pragma unroll
         for (int h = 0; h < 2; h++) {
             uint32_t pairs[QUERY_PAIRS];
-            to_log2[h] =
-                read_query_row<Format>(s.q[at.g + 8 * h], p.q.dtype, at, pairs) * score_factor;
+            const int row = at.g + 8 * h;
+            const char *query =
+                HAS_WGMMA ? s.q[row] : query_at(p, piece.first_row + min(row, piece.rows - 1));
+            to_log2[h] = read_query_row<Format>(query, p.q.dtype, at, pairs) *
+                         (score_factor * Format::KEY_GAIN);
 #pragma unroll
             for (int i = 0; i < QUERY_PAIRS; i++) q.step[i / 2][h + i % 2 * 2] = pairs[i];
         }
@@ -195,7 +203,7 @@ template <class Format> class Attention {
             for (int run = 0; run < 2; run++) {
                 float columns[8];
 #pragma unroll
-                for (int i = 0; i < 8; i++) columns[i] = sums[i][2 * h + run];
+                for (int i = 0; i < 8; i++) columns[i] = Format::result(sums, h, run, i);
                 result.store(PARTIAL_GROUP * at.warp + Format::result_column(at, run), columns);
             }
             if (at.t == 0) result.finish(p, piece, row, at.warp, total.y);
@@ -305,11 +313,11 @@ DEVICE void compute(const Params &p, NarrowShared<Format> &s, int warp, Factors 
         for (HeadStartCursor cursor(s.schedule, s.head_start); cursor.next(p, piece);) {
             Attention<Format> attention(p, s, at);
             int visible = piece.visible(p, attention.own_row());
-            s.q_full.wait(q_parity ^= 1);
-            attention.read_queries(factors.score);
+            if (HAS_WGMMA) s.q_full.wait(q_parity ^= 1);
+            attention.read_queries(piece, factors.score);
             fence_async_proxy(); // or the next piece's copy may overtake these loads
             __syncwarp();
-            if (at.lane == 0) s.q_empty.arrive();
+            if (HAS_WGMMA && at.lane == 0) s.q_empty.arrive();
 #pragma unroll 1
             for (int left = piece.count; left > 0; left -= Format::TILE) {
                 s.barriers.wait_until_full(ring);
@@ -329,10 +337,16 @@ template <class Format> DEVICE void load(const Params &p, NarrowShared<Format> &
         for (HeadStartCursor cursor(s.schedule, s.head_start); cursor.next(p, piece);)
             loader.load(piece);
     } while (s.schedule.template next_window<false>(p));
+    finish_runs();
 }
+
+// Chips without wgmma get formats that fit in the least shared memory that any of them has.
+template <class Format> constexpr size_t COMPACT_BYTES = offsetof(NarrowShared<Format>, q);
+template <class Format> constexpr bool IS_COMPACT = COMPACT_BYTES<Format> <= LEAST_SHARED_BYTES;
 
 template <class Format>
 __global__ void __maxnreg__(LAUNCH_REGISTERS) mla_narrow(const __grid_constant__ Params p) {
+    only_if<HAS_WGMMA ? Format::STAGES == 2 : IS_COMPACT<Format>>();
     extern __shared__ __align__(128) char memory[];
     auto &s = *reinterpret_cast<NarrowShared<Format> *>(memory);
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_SIZE, 0);
@@ -349,8 +363,9 @@ __global__ void __maxnreg__(LAUNCH_REGISTERS) mla_narrow(const __grid_constant__
 }
 
 template <class Format> AttentionKernel describe() {
-    return {mla_narrow<Format>, THREADS, sizeof(NarrowShared<Format>), NARROW_ROWS,
-            Format::TILE == 32 ? 5 : 6};
+    return {mla_narrow<Format>, THREADS,
+            int(cuda_chip.wgmma ? sizeof(NarrowShared<Format>) : COMPACT_BYTES<Format>),
+            NARROW_ROWS, Format::TILE == 32 ? 5 : 6};
 }
 
 } // namespace
@@ -362,9 +377,11 @@ AttentionKernel narrow_kernel(const mla_decode_shape &shape) {
     case KV_F16:
         return describe<Plain<__half>>();
     case KV_FP8:
-        return describe<Fp8>();
+        return cuda_chip.wgmma ? describe<Fp8<64, 2>>() : describe<Fp8<32, 4>>();
+    case KV_MXFP4:
+        return describe<Mxfp4Rows>();
     default:
-        return describe<Fp8Ds>();
+        return cuda_chip.wgmma ? describe<Fp8Ds<64, 2>>() : describe<Fp8Ds<32, 3>>();
     }
 }
 

@@ -9,6 +9,7 @@
 
 #include "kernels/cuda/attention/head_start.cuh"
 #include "kernels/cuda/mla/narrow/formats.cuh"
+#include "kernels/cuda/parts/copies.cuh"
 #include "kernels/cuda/parts/ring.cuh"
 
 namespace mla {
@@ -21,7 +22,6 @@ template <class Format> struct alignas(128) NarrowShared {
     static constexpr int TILE = Format::TILE, STAGES = Format::STAGES;
 
     typename Format::Stage stages[STAGES];
-    char q[NARROW_ROWS][2 * MLA_KEY + 32];
     float scores[4][NARROW_ROWS][TILE + 8]; // by quarter of the key
     uint16_t weights[NARROW_ROWS][TILE + 8];
     float shrink[NARROW_ROWS];
@@ -31,6 +31,8 @@ template <class Format> struct alignas(128) NarrowShared {
     Mbarrier q_full, q_empty;
     Schedule<COMPUTE_THREADS> schedule;
     HeadStart head_start;
+    // With HAS_WGMMA only. Other chips may have no room, and read the queries where they are.
+    alignas(128) char q[NARROW_ROWS][2 * MLA_KEY + 32];
 
     DEVICE void init_barriers() {
         barriers.init(LOAD_WARPS, 1);
@@ -49,7 +51,7 @@ template <class Format> class Loader {
     DEVICE void load(const Piece &piece) {
         const uint32_t own = lane / OWN_ROWS * TILE + token;
         int entry = piece.fetch(p, own);
-        load_queries(piece);
+        if (HAS_WGMMA) load_queries(piece);
 #pragma unroll 1
         for (uint32_t first = 0; first < piece.count; first += ROUND) {
             const uint32_t at = first + own;
@@ -86,6 +88,8 @@ template <class Format> class Loader {
     DEVICE void load_round(CacheRow row, int tiles) {
         const char *source = row.in(p.cache.kv);
         const uint32_t existing = __ballot_sync(ALL_LANES, row.exists());
+        typename Format::Scales scales;
+        if (row.exists()) scales.load(row.in(p.cache.scale));
         // Early eviction keeps the partials in the L2. With few of them it costs up to 2%.
         const uint64_t policy =
             p.shape.batch < p.split.teams ? evict_first_policy() : evict_normal_policy();
@@ -96,13 +100,11 @@ template <class Format> class Loader {
             char *target = s.stages[ring.slot].rows[row_of(token)];
             s.barriers.wait_until_empty(ring);
             if (mine && !row.exists()) clear_row(target);
+            if (mine) Format::store_scales(target, scales);
             __syncwarp();
-            if (lane == 0) {
-                s.present[ring.slot][warp] = present;
-                s.barriers.full_at(ring).arrive_expecting(__popc(present) * Format::ROW_BYTES);
-            }
-            if (mine && row.exists())
-                bulk_copy(target, source, Format::ROW_BYTES, s.barriers.full_at(ring), policy);
+            if (lane == 0) s.present[ring.slot][warp] = present;
+            copy_lanes_runs(present << tile * OWN_ROWS, target, source, Format::ROW_BYTES,
+                            s.barriers.full_at(ring), policy);
             __syncwarp();
         }
     }

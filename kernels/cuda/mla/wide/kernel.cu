@@ -23,6 +23,7 @@ constexpr int SCORER_REGISTERS = 120, LOADER_REGISTERS = 40, ACCUMULATOR_REGISTE
 
 template <class S>
 __global__ void __launch_bounds__(THREADS, 1) mla_wide(const __grid_constant__ Params p) {
+    only_if<HAS_WGMMA>();
     extern __shared__ Block memory[];
     S &s = *reinterpret_cast<S *>(memory);
     const int group = open_in_groups(p, s);

@@ -1,0 +1,41 @@
+# Finds the CUDA toolkit, and chooses the chips to compile for.
+set(DECODED_CUDA_TARGETS local CACHE STRING
+  "local (this machine's cards), all, or a list such as 86,120a")
+set(supported 80 86 89 90a 100a 120a)
+
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  message(STATUS "No CUDA toolkit: building without the CUDA back end")
+  return()
+endif()
+
+string(REPLACE "," ";" targets "${DECODED_CUDA_TARGETS}")
+if(targets STREQUAL "local")
+  set(targets 90a)
+elseif(targets STREQUAL "all")
+  set(targets ${supported})
+endif()
+
+# FORM:CHIP is the code of FORM, assembled for CHIP.
+set(CUDA_TARGET_TABLE "")
+foreach(target ${targets})
+  string(REPLACE ":" ";" both ${target})
+  list(GET both 0 form)
+  list(GET both -1 chip)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:SHELL:-gencode arch=compute_${form},code=sm_${chip}>")
+  string(COMPARE EQUAL ${form} 90a wgmma)
+  string(REPLACE a "" form ${form})
+  string(REPLACE a "" chip ${chip})
+  string(APPEND CUDA_TARGET_TABLE "{${chip},${form},${form}>=90,${wgmma}},")
+endforeach()
+
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+enable_language(CXX)
+enable_language(CUDA)
+set(CMAKE_CUDA_STANDARD 17)
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall>")
+if(DECODED_WERROR)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:SHELL:-Werror all-warnings>")
+endif()
+set(DECODED_HAVE_CUDA ON)
