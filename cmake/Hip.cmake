@@ -25,7 +25,7 @@ set(HIP_FLAGS -x hip -std=c++17 -nogpulib -nogpuinc -mcode-object-version=5)
 
 # ROCm 6 knows no gfx950.
 set(DECODED_HIP_TARGETS "")
-foreach(chip gfx942 gfx950)
+foreach(chip ${AMD_CHIPS})
   execute_process(COMMAND ${DECODED_HIP_COMPILER} ${HIP_FLAGS} --offload-arch=${chip}
     --cuda-device-only -fsyntax-only /dev/null RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
   if(failed)

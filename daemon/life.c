@@ -3,6 +3,7 @@
 #include "daemon/keeper/spare.h"
 #include "daemon/log.h"
 #include "daemon/workers.h"
+#include "proto/drivers/support.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -198,8 +199,11 @@ void life_begin(engine *e) {
     take_signals(e);
     uv_timer_init(&e->loop, &e->tick);
     uv_timer_start(&e->tick, on_tick, TICK_MS, TICK_MS);
-    if (is_cpu_backend(e->api) && strcmp(e->settings.backend, "auto") == 0)
-        log_line("no GPU was found, so this daemon runs on the CPU, which is far slower");
+    if (is_cpu_backend(e->api) && strcmp(e->settings.backend, "auto") == 0) {
+        dcd_error cause = {.message = "no GPU was found"};
+        check_gpu_models((int)e->settings.device, &cause);
+        log_line("%s, so this daemon runs on the CPU, which is far slower", cause.message);
+    }
     for (int i = 0; i < e->settings.listen.count; i++)
         log_line("listening on %s", e->settings.listen.urls[i].text);
     for (int i = 0; i < e->settings.stats.count; i++)

@@ -12,9 +12,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(cpu/dots_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
 endif()
 set_source_files_properties(loader.c PROPERTIES
-  COMPILE_DEFINITIONS DECODED_BIN_TO_LIB="${DECODED_BIN_TO_LIB}")
+  COMPILE_DEFINITIONS "DECODED_BIN_TO_LIB=\"${DECODED_BIN_TO_LIB}\";LEAST_CUDA=\"${LEAST_CUDA}\"")
 target_include_directories(kernels PRIVATE ${UTHASH_INCLUDE_DIR})
-target_link_libraries(kernels PUBLIC memfd proto Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(kernels PUBLIC drivers memfd proto Threads::Threads ${CMAKE_DL_LIBS})
 
 # Plans, workspaces and programs, over any back end.
 file(GLOB program CONFIGURE_DEPENDS program/*.c)

@@ -2,9 +2,11 @@
  * unloaded, so that one build starts on any machine.
  *
  * "auto" must not hide a broken GPU behind a slow CPU. The driver's device nodes tell whether a GPU
- * is there, whatever its back end can or cannot do. */
+ * is there, whatever its back end can or cannot do. Only a model that decoded has no kernels for is
+ * passed over. */
 #include "kernels/backend.h"
 #include "kernels/cpu/cpu.h"
+#include "proto/drivers/support.h"
 
 #include <dlfcn.h>
 #include <glob.h>
@@ -18,11 +20,13 @@ typedef struct gpu_kind {
     const char *name, *vendor, *toolkit;
     const char *nodes;   /* a glob */
     const char *visible; /* the environment variable with which a user hides devices */
+    dcd_code (*check_model)(int ordinal, dcd_error *error);
 } gpu_kind;
 
 static const gpu_kind gpu_kinds[] = {
-    {"cuda", "NVIDIA", "the CUDA toolkit", "/dev/nvidia[0-9]*", "CUDA_VISIBLE_DEVICES"},
-    {"hip", "AMD", "ROCm", "/dev/kfd", "HIP_VISIBLE_DEVICES"},
+    {"cuda", "NVIDIA", "the CUDA toolkit, " LEAST_CUDA " or later,", "/dev/nvidia[0-9]*",
+     "CUDA_VISIBLE_DEVICES", check_nvidia_model},
+    {"hip", "AMD", "ROCm", "/dev/kfd", "HIP_VISIBLE_DEVICES", check_amd_model},
 };
 
 /* Looks for the back end's library in `folder`, which is relative to the folder of `file`. */
@@ -99,7 +103,7 @@ static bool gpu_present(const gpu_kind *kind) {
     return found;
 }
 
-/* DCD_NO_DEVICE only if the machine has no GPU of this kind. */
+/* DCD_NO_DEVICE only if the machine has no GPU of this kind that decoded supports. */
 static dcd_code open_if_present(const gpu_kind *kind, int ordinal, const backend **opened,
                                 device_info *device, dcd_error *error) {
     dcd_error cause = {0};
@@ -113,6 +117,7 @@ static dcd_code open_if_present(const gpu_kind *kind, int ordinal, const backend
     /* Some systems have a GPU without the usual nodes, so a back end that saw one is believed. */
     const bool seen = loaded && code != DCD_NO_DEVICE;
     if (!seen && !gpu_present(kind)) return DCD_NO_DEVICE;
+    if (kind->check_model(ordinal, NULL) != DCD_OK) return DCD_NO_DEVICE;
     if (code == DCD_NO_DEVICE) code = DCD_DEVICE_ERROR;
     return fail(error, code,
                 "this machine has an %s GPU that cannot be used: %s (to run without it, choose the "

@@ -1,7 +1,9 @@
 /* decodectl doctor: goes the way that a client goes, and says what stands in it and how to mend it.
  */
 #include "client/ctl/command.h"
+#include "kernels/backend.h"
 #include "proto/drivers/nvidia_survey.h"
+#include "proto/drivers/support.h"
 
 #include <errno.h>
 #include <grp.h>
@@ -94,10 +96,10 @@ static void check_connection(checkup *c, const invocation *given) {
         explain_no_connection(c, &cause);
         return;
     }
-    const char *backend = dcd_info_text(client, "backend");
+    const char *kind = dcd_info_text(client, "backend");
     const char *device = dcd_info_text(client, "device.name");
     const char *uuid = dcd_info_text(client, "device.uuid");
-    snprintf(c->backend, sizeof c->backend, "%s", backend ? backend : "?");
+    snprintf(c->backend, sizeof c->backend, "%s", kind ? kind : "?");
     snprintf(c->device, sizeof c->device, "%s", device ? device : "?");
     snprintf(c->uuid, sizeof c->uuid, "%s", uuid ? uuid : "");
     say(c, FINE, "the daemon answers at %s: %s back end on %s", c->url, c->backend, c->device);
@@ -167,6 +169,9 @@ static void check_same_gpu(checkup *c, const nvidia_survey *survey) {
             survey->count ? "a different GPU" : "no GPU");
         say(c, FIX, "set CUDA_VISIBLE_DEVICES=%s, and in a container pass that GPU in", c->uuid);
     }
+    if (strncmp(c->uuid, "MIG", strlen("MIG")) == 0)
+        say(c, ADVICE,
+            "that is a MIG instance, and only a client on the same one can share its memory");
     if (gpu) check_mps(c, gpu->mps);
 }
 
@@ -194,7 +199,7 @@ static void check_nvidia(checkup *c) {
     } else if (survey.count == 0) {
         say(c, ADVICE, "with no GPU, only the CPU can be used");
         say(c, FIX, "check CUDA_VISIBLE_DEVICES and the permissions of /dev/nvidia*");
-    } else if (on_cpu) {
+    } else if (on_cpu && check_nvidia_model(0, NULL) == DCD_OK) {
         say(c, ADVICE, "the daemon runs on the CPU, though there is an %s", survey.gpus[0].name);
         say(c, FIX, "start it with --backend cuda, which says why if it cannot");
     }
@@ -209,12 +214,31 @@ static void check_amd(checkup *c) {
     say(c, FIX, "join the group render; in a container pass /dev/kfd and /dev/dri in");
 }
 
+/* With no daemon to ask, this process opens a back end as a new daemon would. */
+static void check_start(checkup *c) {
+    const backend *api;
+    device_info device;
+    dcd_error cause;
+    if (backend_open("auto", 0, &api, &device, &cause) == DCD_OK)
+        say(c, FINE, "a daemon would take the %s back end, on %s", api->name, device.name);
+    else
+        say(c, PROBLEM, "a daemon would not start: %s", cause.message);
+}
+
+static void check_models(checkup *c) {
+    dcd_error cause;
+    if (check_gpu_models(0, &cause) != DCD_OK)
+        say(c, ADVICE, "%s, so a daemon passes it over", cause.message);
+}
+
 static dcd_code run_doctor(const invocation *given, dcd_error *error) {
     url_text usual;
     if (!given->url) TRY(default_url(&usual, error));
     checkup c = {.url = given->url ? given->url : usual.text};
     check_connection(&c, given);
     if (c.backend[0]) check_stats(&c, given);
+    if (ipc_path(c.url) && !c.backend[0]) check_start(&c);
+    if (ipc_path(c.url) && !c.uuid[0]) check_models(&c);
     if (!ipc_path(c.url))
         say(&c, FINE, "a client over TCP needs no GPU or driver");
     else if (strcmp(c.backend, "hip") == 0)

@@ -3,7 +3,8 @@
 #include "kernels/cuda/discover.h"
 #include "kernels/cuda/chip.h"
 #include "kernels/cuda/status.h"
-#include "proto/drivers/nvidia_uuid.h"
+#include "proto/drivers/nvidia_survey.h"
+#include "proto/drivers/support.h"
 
 #include <stdio.h>
 
@@ -79,7 +80,15 @@ static void describe(int ordinal, const struct cudaDeviceProp *properties, devic
     };
     snprintf(device->arch, sizeof device->arch, "sm_%d", cuda_chip.chip);
     snprintf(device->name, sizeof device->name, "%.127s", properties->name);
-    nvidia_uuid_text(properties->uuid.bytes, device->uuid, sizeof device->uuid);
+}
+
+/* As the clients find it. The runtime's properties would give a MIG instance its card's UUID. */
+static dcd_code find_uuid(device_info *device, dcd_error *error) {
+    nvidia_survey survey;
+    TRY(nvidia_survey_take(&survey, error));
+    if (device->ordinal < survey.count)
+        snprintf(device->uuid, sizeof device->uuid, "%s", survey.gpus[device->ordinal].uuid);
+    return DCD_OK;
 }
 
 static dcd_code find_target(const struct cudaDeviceProp *properties, dcd_error *error) {
@@ -90,8 +99,11 @@ static dcd_code find_target(const struct cudaDeviceProp *properties, dcd_error *
         cuda_chip = targets[i];
         return DCD_OK;
     }
-    return fail(error, DCD_DEVICE_ERROR, "%s is sm_%d, and this build has no kernels for that",
-                properties->name, chip);
+    return fail(
+        error, DCD_DEVICE_ERROR,
+        "the %s is sm_%d, which this build was not compiled for: build again on this machine%s",
+        properties->name, chip,
+        chip >= 100 ? ", with CUDA " LEAST_CUDA_FOR_BLACKWELL " or later" : "");
 }
 
 dcd_code cuda_start(int ordinal, device_info *device, dcd_error *error) {
@@ -102,8 +114,9 @@ dcd_code cuda_start(int ordinal, device_info *device, dcd_error *error) {
     if (status != cudaSuccess)
         return fail(error, DCD_DEVICE_ERROR, "querying GPU %d: %s", ordinal,
                     cudaGetErrorString(status));
+    TRY(check_nvidia_model(ordinal, error));
     TRY(find_target(&properties, error));
     TRY(load_driver(error));
     describe(ordinal, &properties, device);
-    return DCD_OK;
+    return find_uuid(device, error);
 }

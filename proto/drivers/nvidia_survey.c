@@ -7,10 +7,15 @@
 
 static void describe(int device, surveyed_gpu *gpu) {
     char bytes[NVIDIA_UUID_BYTES] = {0};
-    int mps = 0;
+    int mps = 0, major = 0, minor = 0;
     libcuda.cuDeviceGetName(gpu->name, sizeof gpu->name, device);
     libcuda.cuDeviceGetUuid(bytes, device);
     nvidia_uuid_text(bytes, gpu->uuid, sizeof gpu->uuid);
+    /* CUDA_VISIBLE_DEVICES knows an instance only by this form. */
+    if (strstr(gpu->name, " MIG ")) memcpy(gpu->uuid, "MIG", strlen("MIG"));
+    libcuda.cuDeviceGetAttribute(&major, CU_ATTRIBUTE_CAPABILITY_MAJOR, device);
+    libcuda.cuDeviceGetAttribute(&minor, CU_ATTRIBUTE_CAPABILITY_MINOR, device);
+    gpu->capability = 10 * major + minor;
     if (libcuda.cuDeviceGetAttribute(&mps, CU_ATTRIBUTE_MPS_ENABLED, device) == 0)
         gpu->mps = mps ? MPS_ON : MPS_OFF;
 }

@@ -10,6 +10,7 @@ typedef enum mps_state { MPS_UNKNOWN, MPS_OFF, MPS_ON } mps_state; /* drivers te
 
 typedef struct surveyed_gpu {
     char name[128], uuid[48];
+    int capability; /* as 10 * major + minor; 0 if unknown */
     mps_state mps;
 } surveyed_gpu;
 

@@ -1,13 +1,14 @@
 /* As much of NVIDIA's driver as decodectl doctor and decoded/cuda.h ask.
  * $MOCK_GPUS has a character for each GPU,
- * whose UUID is that byte throughout. $MOCK_INIT is cuInit's status, and $MOCK_MPS 0 or 1. */
+ * whose UUID is that byte throughout. $MOCK_INIT is cuInit's status, and $MOCK_MPS 0 or 1.
+ * $MOCK_CHIP is as in 86, and $MOCK_NAME ends each name. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 
-enum { INVALID_VALUE = 1, MPS_ENABLED = 133, UUID_BYTES = 16 };
+enum { INVALID_VALUE = 1, MAJOR = 75, MINOR = 76, MPS_ENABLED = 133, UUID_BYTES = 16 };
 
 static const char *setting(const char *name) {
     const char *text = getenv(name);
@@ -34,7 +35,7 @@ int cuDeviceGetCount(int *count) {
 }
 
 int cuDeviceGetName(char *name, int size, int device) {
-    snprintf(name, (size_t)size, "NVIDIA Mock %d", device);
+    snprintf(name, (size_t)size, "NVIDIA Mock %d%s", device, setting("MOCK_NAME"));
     return 0;
 }
 
@@ -45,6 +46,9 @@ int cuDeviceGetUuid_v2(unsigned char *bytes, int device) {
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     (void)device;
+    const int chip = (int)strtol(setting("MOCK_CHIP"), NULL, 10);
+    *value = attribute == MAJOR ? chip / 10 : chip % 10;
+    if (attribute == MAJOR || attribute == MINOR) return 0;
     *value = setting("MOCK_MPS")[0] == '1';
     return attribute == MPS_ENABLED && setting("MOCK_MPS")[0] ? 0 : INVALID_VALUE;
 }

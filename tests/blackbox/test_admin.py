@@ -196,12 +196,16 @@ def uuid_of(letter):
     return "GPU-" + "-".join(f"{ord(letter):02x}" * count for count in (4, 2, 2, 2, 6))
 
 
-def driver(folder, gpus="A", mps="1", init="0"):
+def driver(folder, gpus="A", mps="1", init="0", chip="90", name=""):
     if gpus is None:
         (folder / "libcuda.so.1").touch()  # hides a real one
     else:
         (folder / "libcuda.so.1").symlink_to(BUILD / "lib/libmock_driver.so")
-    return dict(LD_LIBRARY_PATH=str(folder), MOCK_GPUS=gpus or "", MOCK_MPS=mps, MOCK_INIT=init)
+    mock = dict(MOCK_GPUS=gpus or "", MOCK_MPS=mps, MOCK_INIT=init, MOCK_CHIP=chip, MOCK_NAME=name)
+    return dict(LD_LIBRARY_PATH=str(folder), **mock)
+
+
+MIG = {"device": {"name": "A100 MIG 1g.5gb", "uuid": uuid_of("A").replace("GPU", "MIG")}}
 
 
 @pytest.mark.parametrize(
@@ -217,6 +221,9 @@ def driver(folder, gpus="A", mps="1", init="0"):
         ({}, {"mps": False}, 0, "MPS is off for the daemon", "enable --now decoded-mps"),
         ({"mps": ""}, {}, 0, "whether MPS is on cannot be told", None),
         ({}, {"backend": "cpu"}, 0, "though there is an NVIDIA Mock 0", "--backend cuda"),
+        ({"chip": "75"}, {"backend": "cpu", "device": {}}, 0, "Mock 0 is sm_75, and decoded", None),
+        ({"name": " MIG 1g.5gb"}, MIG, 0, "that is a MIG instance", None),
+        ({"name": " MIG 1g.5gb", "gpus": "B"}, MIG, 1, "a different GPU", "DEVICES=MIG-41"),
         ({}, {"state": "stalled"}, 1, "PROBLEM  its engine is stalled", "--stall-ms"),
         ({}, {"crashes": 2}, 0, "2 of its engines have crashed", "journalctl"),
         ({}, {"version": "0.0.1"}, 0, "it has version 0.0.1", "decodectl restart"),
