@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# For ./dev: testing the HIP back end, without an AMD GPU and with one. See docs/hip.md.
+# For ./dev: testing the HIP back end without an AMD GPU. See docs/hip.md.
 
 HIP_PACKAGES=(clang-22 clang-tools-22 lld-22 llvm-22 libamdhip64-dev)
 HIP_CLANG=/usr/lib/llvm-22/bin/clang++
@@ -54,15 +54,4 @@ prepare_hip() {
 test_hip() {
     run_tests build-hip hip
     with_package build-hip tests/models/test_emulated.py
-}
-
-try_hip() {
-    build
-    [[ -f build/lib/libdecoded_hip.so ]] ||
-        die "the HIP back end was not built: install ROCm in /opt/rocm, or set ROCM_PATH"
-    build/bin/decoded-conformance --backend hip backend/copy_and_zero
-    local status=0
-    ctest --test-dir build -R '\.hip' --output-on-failure || status=1
-    build/bin/decoded-bench --backend hip || status=1
-    return "$status"
 }

@@ -83,7 +83,7 @@ need_torch() {
 
 # The nvcc that build/ uses, or nothing.
 cuda_compiler() {
-    grep -qi '^DECODED_CUDA:BOOL=\(on\|1\|true\|yes\)$' build/CMakeCache.txt || return 0
+    grep -q '^build decoded_cuda:' build/build.ninja || return 0
     sed -n 's|^CMAKE_CUDA_COMPILER:[A-Z]*=/|/|p' build/CMakeCache.txt
 }
 

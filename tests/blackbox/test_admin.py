@@ -243,6 +243,17 @@ def test_doctor_gives_each_finding_its_fix(tmp_path_factory, here, there, status
     assert fixes == ([lines[at + 1]] if fix else []) and (not fix or fix in fixes[0])
 
 
+def test_a_model_without_kernels_gives_a_notice_and_the_cpu(start_daemon, tmp_path):
+    daemon = start_daemon("--backend", "auto", env=driver(tmp_path, chip="75"))
+    assert daemon.stats()["backend"] == "cpu"
+    assert "the NVIDIA Mock 0 is sm_75, and decoded has kernels for sm_80 sm_86" in daemon.log()
+
+
+def test_doctor_says_what_a_new_daemon_would_take(tmp_path):
+    said = ctl(f"ipc://{tmp_path}/s", "doctor", status=1, env=driver(tmp_path, chip="75"))
+    assert "a daemon would take the cpu back end" in said and "so a daemon passes it over" in said
+
+
 def test_doctor_tells_a_live_daemon_from_a_missing_and_a_dead_one(daemon):
     assert "ok       its engine is serving" in ctl(daemon.url, "doctor")
     path = Path(daemon.url.removeprefix("ipc://")).with_name("other")

@@ -33,6 +33,12 @@ def run(*words, cwd="/", **variables):
     return done.stdout
 
 
+def assert_tokens(demo):
+    """The demo's four clients each got tokens of their own from a model."""
+    lines = re.findall(r"^client \d:((?: +\d+){10}) \.\.\.$", demo, re.MULTILINE)
+    assert len(set(lines)) == 4 and "256 tokens in" in demo, demo
+
+
 def find(prefix, name):
     (path,) = prefix.rglob(name)
     return path
@@ -97,10 +103,11 @@ def test_the_package_brings_the_service_and_its_user(deb, unpacked, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["unpacked", "moved"])
-def test_demo_runs(way, request):
+def test_the_demo_runs_and_generates_tokens(way, request):
     prefix = request.getfixturevalue(way)
     output = run(prefix / "bin/decodectl", "demo")
     assert all(op in output for op in ("mla_decode", "nvfp4_gemv", "gdn_decode"))
+    assert_tokens(output)
     assert str(prefix) in run("ldd", prefix / "bin/decodectl")
 
 

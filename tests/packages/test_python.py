@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from test_installed import BUILD, CHECKOUT, run
+from test_installed import BUILD, CHECKOUT, assert_tokens, run
 
 # The C library, and the compiler's own.
 SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z)\.so")
@@ -41,10 +41,11 @@ def venv(request):
     return request.getfixturevalue(request.param)
 
 
-def test_the_demo_runs(venv):
+def test_the_demo_runs_and_generates_tokens(venv):
     output = run(venv / "bin/python", "-m", "decoded", "demo", "--backend", "cpu")
     for row in ("mla_decode", "nvfp4_gemv", "gdn_decode", "From Python"):
         assert re.search(rf"^{row}.* ok$", output, re.MULTILINE)
+    assert_tokens(output)
 
 
 def test_the_programs_the_types_and_one_version_are_there(venv):
