@@ -40,9 +40,8 @@ typedef struct operand {
 
 enum {
     MAX_INDEX_ENTRIES = 1 << 28,
-    MAX_BATCH = 65535,      /* requests of an MLA or GDN call; matrices (L) of a GEMV */
-    MAX_TOKENS = 1 << 19,   /* T of an MLA or GDN call */
-    MAX_REQUEST_TOKENS = 8, /* speculative tokens of one request */
+    MAX_BATCH = 65535,    /* requests of an MLA or GDN call; matrices (L) of a GEMV */
+    MAX_TOKENS = 1 << 19, /* T of an MLA or GDN call */
 };
 
 /* enum { NAME_TENSORS(OP_CONSTANT) }; numbers the tensors, and likewise the options. */

@@ -108,23 +108,3 @@ dcd_code op_check(const op_call *call, op_checked *checked, dcd_error *error) {
                     info->name, checked->work, MAX_CALL_WORK);
     return DCD_OK;
 }
-
-dcd_code op_fault_error(const op_checked *checked, uint64_t fault, dcd_error *error) {
-    if (fault == 0) return DCD_OK;
-    const op_info *info = &op_table[checked->op];
-    const int tensor = (int)(fault >> FAULT_TENSOR_SHIFT) - 1;
-    const int32_t position = (int32_t)(fault >> 32 & FAULT_LAST_POSITION);
-    const int32_t value = (int32_t)(uint32_t)fault;
-    if (tensor < 0 || tensor >= info->tensor_count)
-        return fail(error, DCD_BAD_INDEX, "an index of %s is out of range", info->name);
-    if (checked->op == OP_SAMPLE) TRY(sample_fault_error(tensor, position, value, error));
-    const char *name = info->tensors[tensor].name;
-    const int32_t row = checked->row_entries[tensor];
-    if (position == FAULT_LAST_POSITION)
-        return fail(error, DCD_BAD_INDEX, "%s: %d, in entry %d or a later one, is out of range",
-                    name, value, position);
-    if (row > 0)
-        return fail(error, DCD_BAD_INDEX, "%s[%d, %d] = %d is out of range", name, position / row,
-                    position % row, value);
-    return fail(error, DCD_BAD_INDEX, "%s[%d] = %d is out of range", name, position, value);
-}

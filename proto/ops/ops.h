@@ -83,7 +83,7 @@ dcd_code op_output_layouts(const op_call *call, dcd_layout outputs[OP_MAX_TENSOR
 /* Every check that needs no tensor's contents. Compares addresses, never follows them. */
 dcd_code op_check(const op_call *call, op_checked *checked, dcd_error *error);
 
-/* DCD_OK for a fault word of 0; otherwise bad_index, naming the tensor, position and value. */
+/* DCD_OK for a fault word of 0; otherwise bad_index, with the tensor, position, value and rule. */
 dcd_code op_fault_error(const op_checked *checked, uint64_t fault, dcd_error *error);
 
 #ifdef __cplusplus

@@ -133,7 +133,8 @@ def test_a_bad_index_is_named_and_the_other_rows_complete(client):
         "dst": inline(np.full((3, 4), -1, "f4")),
     }
     refused = refusal(client, "call", op="copy", tensors=tensors)
-    assert (refused.code, refused.message) == ("bad_index", "src_rows[1] = 99 is out of range")
+    assert refused.code == "bad_index"
+    assert refused.message.startswith("src_rows[1] = 99 is out of range: it must be a row of src")
     assert from_inline(refused.reply["outputs"]["dst"])[:, 0].tolist() == [8, -1, 0]
     assert_serves(client)
 

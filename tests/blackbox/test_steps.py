@@ -12,6 +12,8 @@ from workloads import Counter, Doorbell, bad_copy, gemv_call
 
 pytestmark = pytest.mark.threads
 
+BAD_ROW = "src_rows[1] = 7 is out of range: it must be a row of src, or negative for zeros"
+
 
 def test_a_step_sees_new_contents_on_every_run(client):
     counter = Counter(client)
@@ -30,7 +32,7 @@ def test_a_bad_index_names_its_call_and_the_others_complete(client):
     counter, bad = Counter(client), bad_copy(client)
     step = client.ask("prepare", calls=[counter.calls[0], bad, counter.calls[1]])["step"]
     for reply in [client.submit("run", step=step) for _ in range(3)]:
-        assert reply()["message"] == "call 1: src_rows[1] = 7 is out of range"
+        assert reply()["message"] == f"call 1: {BAD_ROW}"
     client.ask("write", buffer=bad["tensors"]["src_rows"]["buffer"], data=bytes(8))
     client.ask("run", step=step)
     assert counter.read() == 4
@@ -53,7 +55,7 @@ def test_a_doorbell_runs_steps_and_reports_failures(daemon, client):
     bad = client.ask("prepare", calls=[*counter.calls, bad_copy(client)])["step"]
     with Doorbell(client) as bell, Client(daemon.url) as other, Doorbell(other) as foreign:
         assert [bell.run(good) for _ in range(20)] == [None] * 20
-        assert bell.run(bad) == ("bad_index", 2, "src_rows[1] = 7 is out of range")
+        assert bell.run(bad) == ("bad_index", 2, BAD_ROW)
         assert bell.run(999)[:2] == foreign.run(good)[:2] == ("bad_handle", -1)
         assert counter.read() == 21
         assert daemon.stats()["errors"] == {"bad_index": 1, "bad_handle": 2}

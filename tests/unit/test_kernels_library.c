@@ -53,7 +53,8 @@ static void a_bad_index_is_kept_until_asked_for(void **state) {
     assert_int_equal(attend(3, 7), 0);
     assert_int_equal(attend(5, 0), 0x4000);
     assert_int_equal(dcd_kernels_error(kernels, &error), DCD_BAD_INDEX);
-    assert_string_equal(error.message, "mla_decode: block_table[1, 0] = 7 is out of range");
+    assert_string_equal(error.message, "mla_decode: block_table[1, 0] = 7 is out of range: a page "
+                                       "within the request's length must be one of the cache's");
     assert_int_equal(dcd_kernels_error(kernels, &error), DCD_OK);
 }
 

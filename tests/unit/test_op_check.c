@@ -364,13 +364,31 @@ static void a_fault_word_names_tensor_position_and_value(void **state) {
     assert_int_equal(op_fault_error(&checked, 0, &error), DCD_OK);
     assert_int_equal(op_fault_error(&checked, FAULT_WORD(MLA_BLOCK_TABLE, 7, INT32_MIN), &error),
                      DCD_BAD_INDEX);
-    assert_string_equal(error.message, "block_table[2, 1] = -2147483648 is out of range");
+    assert_string_equal(error.message, "block_table[2, 1] = -2147483648 is out of range: a page "
+                                       "within the request's length must be one of the cache's");
     op_fault_error(&checked, FAULT_WORD(MLA_KV_LENS, 3, 500), &error);
-    assert_string_equal(error.message, "kv_lens[3] = 500 is out of range");
+    assert_string_equal(error.message, "kv_lens[3] = 500 is out of range: a length needs 0 to as "
+                                       "many tokens as the request's pages hold");
     op_fault_error(&checked, FAULT_WORD(MLA_KV_LENS, MAX_INDEX_ENTRIES - 1, 500), &error);
     assert_string_equal(error.message,
-                        "kv_lens: 500, in entry 134217727 or a later one, is out of range");
+                        "kv_lens: 500, in entry 134217727 or a later one, is out of range: a "
+                        "length needs 0 to as many tokens as the request's pages hold");
     assert_int_equal(op_fault_error(&checked, UINT64_MAX, &error), DCD_BAD_INDEX);
+}
+
+static void every_index_that_can_be_wrong_has_its_rule(void **state) {
+    (void)state;
+    for (int op = 0; op < OP_COUNT; op++) {
+        for (int i = 0; i < op_table[op].tensor_count; i++) {
+            const dcd_tensor_info *tensor = &op_table[op].tensors[i];
+            if (!(tensor->traits & DCD_TRAIT_INDEX)) continue;
+            const bool takes_any =
+                !strcmp(tensor->name, "positions") || !strcmp(tensor->name, "live");
+            dcd_error error;
+            op_fault_error(&(op_checked){.op = (op_id)op}, FAULT_WORD(i, 1, 9), &error);
+            assert_true(takes_any || !strstr(error.message, "manual"));
+        }
+    }
 }
 
 int main(void) {
@@ -382,6 +400,7 @@ int main(void) {
         cmocka_unit_test(small_buffers_cannot_ask_for_endless_work),
         cmocka_unit_test(a_shape_leaves_out_what_grows),
         cmocka_unit_test(a_fault_word_names_tensor_position_and_value),
+        cmocka_unit_test(every_index_that_can_be_wrong_has_its_rule),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
