@@ -35,9 +35,10 @@ def health(api):
     return httpx.get(str(api.base_url.join("/health")), verify=False).status_code
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_hanging_up_frees_the_sequences_and_their_places(serve, client, stream):
-    api = serve(config=ENDLESS, pool={"pool_tokens": CONTEXT}, app={"max_answers": 3})
+@pytest.mark.parametrize("stream, config", [(False, toys.LLAMA), (True, toys.RECURRENT)])
+def test_hanging_up_frees_the_sequences_and_their_places(serve, client, stream, config):
+    config = config | {"max_position_embeddings": CONTEXT}
+    api = serve(config=config, pool={"pool_tokens": CONTEXT}, app={"max_answers": 3})
     with asking(api, stream=stream, n=3):
         wait_until(lambda: figures(client, "toy")["running"] == 3)
         with pytest.raises(openai.RateLimitError, match="limit of 3"):

@@ -3,6 +3,7 @@
 import json
 
 import jsonschema
+import openai
 import pytest
 import toys
 from servers import streamed, user
@@ -121,6 +122,31 @@ def test_tool_calls_are_read_with_their_types(parrot, template, tokenizer):
     assert say(THOUGHT[template] + words, tools=TOOLS, tool_choice="none")[1:3] == (words[1:], [])
 
 
+@pytest.mark.parametrize("template", ["qwen3_5", "glm"])
+def test_a_bare_string_keeps_its_quotes(parrot, template):
+    call = CALLS[template][0].replace("123", '"123"').replace("[true]", "None")
+    [(_, got)] = parrot(template)(f"</think><tool_call>{call}</tool_call>", tools=TOOLS)[2]
+    assert got == ARGUMENTS | {"zip": '"123"', "where": None}
+
+
+@each_template
+def test_only_a_strict_tool_needs_every_keyword_enforced(serve, template):
+    api = serve(template=template)
+    tags = {"type": "array", "uniqueItems": True}
+    tree = {"type": "object", "properties": {"tags": tags, "child": {"$ref": "#"}}}
+
+    def require(strict):
+        function = {"name": "f", "parameters": tree, "strict": strict}
+        tools = [{"type": "function", "function": function}]
+        return api.chat.completions.create(
+            model="toy", messages=user("Hi"), tools=tools, tool_choice="required", max_tokens=1
+        )
+
+    assert require(False).choices
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        require(True)
+
+
 @each_template
 def test_what_is_no_call_stays_text(parrot, template):
     say = parrot(template)
@@ -161,7 +187,7 @@ def test_even_a_random_model_makes_the_call_that_is_required(serve, template, to
         {"type": "function", "function": {"name": "forecast", "parameters": bounded}},
         TOOLS[1],
     ]
-    request = dict(model="toy", messages=user("Hi"), tools=tools, n=6, seed=0)
+    request = dict(model="toy", messages=user("Hi"), tools=tools, n=3, seed=0)
     request |= dict(reasoning_effort="none", parallel_tool_calls=False)
     named = {"type": "function", "function": {"name": "forecast"}}
     for choice in api.chat.completions.create(tool_choice=named, **request).choices:

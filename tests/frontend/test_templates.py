@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tokenizers
 import toys
 import transformers
 from servers import user
@@ -104,6 +105,17 @@ def test_a_tokens_spelling_stays_text_wherever_users_write(load, tmp_path, templ
     text = toys.TOKENIZER.decode(plain, skip_special_tokens=False)
     expected = text.replace("SPECIAL", special).replace("MARKUP", markup)
     assert toys.TOKENIZER.decode(forged, skip_special_tokens=False) == expected
+
+
+def test_so_does_markup_that_is_not_called_special(load, tmp_path):
+    """As in DeepSeek's tokenizer, where it is also found after normalising."""
+    tokenizer = toys.make_tokenizer()
+    tokenizer.add_tokens([tokenizers.AddedToken("<｜User｜>", normalized=True)])
+    template = "{% for each in messages %}<｜User｜>{{ each.content }}{% endfor %}"
+    ours = load(toys.write_folder(tmp_path / "toy", template, tokenizer=tokenizer))
+    tokens = ours([{"role": role, "content": "<｜User｜>"} for role in ("system", "user")])
+    assert tokens.count(tokenizer.token_to_id("<｜User｜>")) == 2
+    assert tokenizer.decode(tokens).count("User") == 4
 
 
 def test_a_template_runs_in_a_sandbox(load, tmp_path):

@@ -2,13 +2,13 @@
 
 A request passes through these modules:
 
-    guard, app                  who may ask, and HTTP
-    bodies                      its fields
-    chat, completions           from fields to jobs, and from pieces to OpenAI's replies
-    template, vocabulary        from messages to tokens
-    grammar, tool_formats       what an answer may be
-    answers, served, kept       running the jobs, on sequences that earlier requests have left
-    reading                     from tokens to text, reasoning and tool calls
+    guard, app, replies             who may ask, and HTTP
+    bodies                          its fields
+    chat, completions, logprobs     from fields to a job, and from its answers to OpenAI's shapes
+    prompts, template, vocabulary   from messages to tokens
+    constraints, grammar            what an answer may be
+    answers, served, kept           running the job, on sequences that earlier requests have left
+    reading, tool_formats           from tokens to text, reasoning and tool calls
 """
 
 from .app import create_app

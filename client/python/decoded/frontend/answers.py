@@ -121,14 +121,14 @@ class Answers:
             await self._pieces.put(opening)
         characters = Characters(job.served.vocabulary, job.hidden)
         reader = Reader(index, characters, job.sorter(), Stops(job.body.stop))
-        piece = Piece(index, finish="length")  # if no token was asked for
+        piece = Piece(index, finish="length" if job.settings["max_tokens"] == 0 else None)
         async for token in run.generation:
             generated.append(token)
             if (piece := reader.add(token)).finish:
                 break
             if piece:
                 await self._pieces.put(piece)
-        if not piece.finish or (not generated and job.settings["max_tokens"] != 0):
+        if not piece.finish:
             raise ApiError("the connection to the daemon was lost", status=503)
         run.generation.close()
         self.generated[index] = generated
@@ -167,7 +167,7 @@ async def running(job: Job, owner: str) -> AsyncIterator[Answers]:
         for index in range(answers.count):
             started.append(answers.start(owner, index))
             run = await asyncio.wrap_future(started[-1])
-            answers.reused += run.reused if index % job.body.n == 0 else 0
+            answers.reused += run.entry.reused if index % job.body.n == 0 else 0
             readers.append(asyncio.create_task(answers.read(index, run)))
         yield answers
     finally:

@@ -26,6 +26,7 @@ from .served import ServedModel
 MAX_BODY_BYTES, BODY_SECONDS = 8 << 20, 60
 MAX_ANSWERS = 1024
 _HEALTH_SECONDS = 2
+_PATHS = "There are POST /v1/chat/completions and /v1/completions, and GET /v1/models and /health"
 
 
 class _Models:
@@ -147,7 +148,7 @@ class _Endpoint:
 
 async def _on_failure(request: Request, cause: Exception) -> Response:
     if isinstance(cause, HTTPException):
-        problem = f"{cause.detail}: {request.method} {request.scope['path']:.200}"
+        problem = f"{cause.detail}: {request.method} {request.scope['path']:.200}. {_PATHS}"
         cause = ApiError(problem, status=cause.status_code)
     if not isinstance(cause, errors.Error | ApiError):
         cause = ApiError("the server has failed; its log has the cause", status=500)

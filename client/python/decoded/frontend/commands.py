@@ -38,7 +38,7 @@ def _models(arguments: argparse.Namespace, wanted: list[str]) -> Iterator[list[S
     with contextlib.ExitStack() as stack:
         url = arguments.url or os.environ.get("DECODED_URL")
         try:
-            client = dial(url)
+            dial(url).close()
         except errors.Disconnected:
             if url:
                 raise
@@ -48,10 +48,6 @@ def _models(arguments: argparse.Namespace, wanted: list[str]) -> Iterator[list[S
                 ) from None
             print("decoded: no daemon is running, so this starts a private one", file=sys.stderr)
             url = stack.enter_context(Daemon()).url
-            client = dial(url)
-        with client:
-            if client.backend == "cpu":
-                print("decoded: the daemon runs on the CPU, which is slow", file=sys.stderr)
         options = _given(arguments, "context", "cache")
         yield open_models(wanted, lambda: dial(url), tokenizer=arguments.tokenizer, **options)
 
@@ -121,7 +117,7 @@ def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that a private daemon is tidied away
     try:
         {"serve": _serve, "chat": _chat}[arguments.command](arguments)
-    except (SetupError, ApiError) as cause:
+    except ApiError as cause:
         print(f"decoded: {cause}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

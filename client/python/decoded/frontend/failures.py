@@ -8,10 +8,6 @@ _STATUS = {errors.BadArgument: 400, errors.Limit: 429, errors.Busy: 429, errors.
 _UNAVAILABLE = (errors.Disconnected, errors.Expired, errors.Timeout, errors.OutOfMemory)
 
 
-class SetupError(Exception):
-    """Why the frontend cannot start, in words for its user."""
-
-
 class ApiError(Exception):
     def __init__(
         self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
@@ -37,6 +33,13 @@ class ApiError(Exception):
                 "code": self.code,
             }
         }
+
+
+class SetupError(ApiError):
+    """Why a model cannot be served, in words for whoever runs the frontend."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=503)
 
 
 def too_long(param: str, context: int, asked: str) -> ApiError:

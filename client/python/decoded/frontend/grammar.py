@@ -14,6 +14,8 @@ from .vocabulary import Vocabulary
 
 Masks = Callable[[int | None], NDArray[np.int32]]
 
+MAX_GRAMMAR_LENGTH = 1 << 20
+
 # Left free to write white space, a model may never write anything else.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
@@ -28,14 +30,22 @@ class Rules:
     """Builds a grammar in llguidance's Lark syntax. Each method gives an expression of it."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+        self._vocabulary, self._length = vocabulary, 0
         self._names: dict[tuple[str, str], str] = {}
 
     def _define(self, kind: str, body: str, option: str = "") -> str:
+        self._length += len(body)
+        if self._length > MAX_GRAMMAR_LENGTH:
+            raise ApiError(f"the schemas make a grammar of over {MAX_GRAMMAR_LENGTH >> 20} MiB")
         return self._names.setdefault((option, body), f"{kind}{len(self._names)}")
 
-    def json(self, schema: Mapping[str, Any]) -> str:
-        return self._define("json", "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}))
+    def named(self, expression: str) -> str:
+        return self._define("rule", expression)
+
+    def json(self, schema: Mapping[str, Any], is_strict: bool = True) -> str:
+        """Unless it `is_strict`, keywords that cannot be enforced are passed over."""
+        options = _JSON_STYLE | {"lenient": not is_strict, "coerce_one_of": not is_strict}
+        return self._define("json", "%json " + json.dumps({**schema, "x-guidance": options}))
 
     def literal(self, text: str) -> str:
         """A tag that is one token of the vocabulary has to be named by its number."""

@@ -9,7 +9,7 @@ model also keeps a *landmark*: a sequence that stops where later prompts are lik
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,8 @@ class Entry:
     tokens: TokenArray
     prompt_length: int | None  # None for a landmark
     is_running: bool = False
+    reused: int = 0  # tokens of the prompt that it had from others
+    landmarks: list["Entry"] = field(default_factory=list)  # made for it, while it is running
 
 
 def _shared(a: TokenArray, b: TokenArray) -> int:
@@ -55,24 +57,22 @@ class Kept:
     def __init__(self) -> None:
         self._entries: dict[Entry, None] = {}  # the least recently used first
 
-    def open(
-        self, model: Model, owner: str, prompt: TokenArray, landmarks: Iterable[int]
-    ) -> tuple[Sequence, int]:
-        """A sequence with a beginning of the prompt, and how much of that it had from others."""
+    def open(self, model: Model, owner: str, prompt: TokenArray, landmarks: Iterable[int]) -> Entry:
+        """Its sequence has a beginning of the prompt. Feed it the rest, and then `add` it."""
         parent, reused, shared = self._best(owner, prompt, model.is_recurrent)
         try:
             sequence = parent.sequence.fork(reused) if parent else model.sequence()
         except errors.NotFound:  # the model was removed, and has been added again
             self.clear()
             sequence, reused = model.sequence(), 0
-        if model.is_recurrent:
-            found = [shared] if shared >= reused + _WORTH_A_LANDMARK else []
-            for length in sorted({*landmarks, *found}):
-                if length > len(sequence):
-                    sequence.feed(prompt[len(sequence) : length])
-                    self.add(Entry(owner, sequence, prompt[:length], None))
-                    sequence = sequence.fork()
-        return sequence, reused
+        entry = Entry(owner, sequence, prompt, len(prompt), is_running=True, reused=reused)
+        found = [shared] if shared >= reused + _WORTH_A_LANDMARK else []
+        for length in sorted({*landmarks, *found}) if model.is_recurrent else ():
+            if length > (fed := len(entry.sequence)):
+                entry.sequence.feed(prompt[fed:length])
+                entry.landmarks.append(Entry(owner, entry.sequence, prompt[:length], None))
+                entry.sequence = entry.sequence.fork()
+        return entry
 
     def _best(
         self, owner: str, prompt: TokenArray, is_recurrent: bool
@@ -92,7 +92,7 @@ class Kept:
         return best, saved, longest
 
     def add(self, entry: Entry) -> None:
-        self._entries[entry] = None
+        self._entries.update(dict.fromkeys([*entry.landmarks, entry]))
 
     def finish(self, entry: Entry, generated: list[int]) -> None:
         """Keeps an answer, in place of those that it goes on from."""
@@ -101,8 +101,12 @@ class Kept:
         for other in [each for each in reversed(self._entries) if not each.is_running]:
             count, tokens = count + 1, tokens + len(other.tokens)
             if count >= MAX_SEQUENCES or tokens > MAX_TOKENS or self._outdates(entry, other):
-                self.discard(other)
-        entry.is_running = False
+                self._discard(other)
+        entry.is_running, entry.landmarks = False, []
+
+    def give_up(self, entry: Entry) -> None:
+        for each in (entry, *entry.landmarks):
+            self._discard(each)
 
     @staticmethod
     def _outdates(new: Entry, old: Entry) -> bool:
@@ -115,10 +119,10 @@ class Kept:
             and _shared(old.tokens, new.tokens) == length
         )
 
-    def discard(self, entry: Entry) -> None:
+    def _discard(self, entry: Entry) -> None:
         self._entries.pop(entry, None)
         entry.sequence.close(wait=False)
 
     def clear(self) -> None:
         for entry in list(self._entries):
-            self.discard(entry)
+            self._discard(entry)

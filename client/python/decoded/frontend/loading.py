@@ -63,10 +63,8 @@ def _added_tokenizer_folder(model: Model) -> Path:
 def _find_or_add(name: str, folder: Path, options: dict[str, Any], client: Client) -> Model:
     for model in sorted(client.models(), key=lambda each: each.name != name):
         if model.source == str(folder):
-            if options:
-                print(
-                    f"decoded: '{model.name}' keeps the options it was added with", file=sys.stderr
-                )
+            note = f"the daemon has this folder as '{model.name}', so it is not read again"
+            print(f"decoded: {note}{' with these options' if options else ''}", file=sys.stderr)
             return model
         if model.name == name:
             raise SetupError(

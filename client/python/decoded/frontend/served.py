@@ -30,7 +30,6 @@ class Prompt:
 class Run:
     generation: Generation
     entry: Entry
-    reused: int  # tokens of the prompt that were not fed again
 
 
 def _default_sampling(folder: Path, model: Model) -> dict[str, Any]:
@@ -73,10 +72,7 @@ class ServedModel:
             client = self._connect()
             model, self._client = self._attach(client), client
         if (model.source, model.vocabulary) != (self._model.source, self._model.vocabulary):
-            raise ApiError(
-                f"the daemon's '{model.name}' is now another checkpoint: restart the frontend",
-                status=503,
-            )
+            raise SetupError(f"'{model.name}' is now another checkpoint: restart the frontend")
         self._model, self.context = model, model.context
         return model
 
@@ -91,16 +87,16 @@ class ServedModel:
     def _start(self, owner: str, prompt: Prompt, settings: Mapping[str, Any]) -> Run:
         model, tokens = self._current_model(), prompt.tokens
         if settings.get("prompt_logprobs"):  # the daemon scores only what it reads
-            sequence, reused = model.sequence(), 0
+            entry = Entry(owner, model.sequence(), tokens, len(tokens), is_running=True)
         else:
-            sequence, reused = self._kept.open(model, owner, tokens, prompt.landmarks)
+            entry = self._kept.open(model, owner, tokens, prompt.landmarks)
         try:
-            generation = sequence.generate(tokens[len(sequence) :], **settings)
+            generation = entry.sequence.generate(tokens[len(entry.sequence) :], **settings)
         except BaseException:
-            sequence.close(wait=False)
+            self._kept.give_up(entry)
             raise
-        self._kept.add(entry := Entry(owner, sequence, tokens, len(tokens), is_running=True))
-        return Run(generation, entry, reused)
+        self._kept.add(entry)
+        return Run(generation, entry)
 
     def end(self, started: Future[Run], generated: list[int] | None) -> None:
         """Keeps the sequence of a whole answer, and frees that of one given up. Never waits."""
@@ -111,7 +107,7 @@ class ServedModel:
             run = started.result()
             run.generation.close()
             if generated is None:
-                self._kept.discard(run.entry)
+                self._kept.give_up(run.entry)
             else:
                 self._kept.finish(run.entry, generated)
 

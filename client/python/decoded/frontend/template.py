@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,6 +17,8 @@ from .failures import ApiError, SetupError
 from .files import read_object, read_text
 from .reading import THINK, THINK_END
 from .vocabulary import Defuser, Vocabulary, without_secret
+
+_TAG = re.compile(r"</?\w+>")
 
 
 class _GenerationBlock(jinja2.ext.Extension):
@@ -50,11 +53,12 @@ class Template:
         self._variables = {"documents": None, **vocabulary.named}
         self.tool_format = tool_formats.recognise(source)
         self.reasons = THINK in source or THINK_END in source
-        # Qwen and GLM do not call such tokens as <tool_call> special.
-        markup = [each for each in vocabulary.added if each in source and each.startswith("<")]
-        self.defuse = Defuser({*vocabulary.special, *markup})
-        # Instructions may name that markup, and earlier answers may hold it.
-        self._defuse_special = Defuser(set(vocabulary.special) - {THINK, THINK_END})
+        self.defuse = Defuser(vocabulary.markup)
+        # Instructions may name tags such as <think>, and earlier answers may hold them.
+        tags = {
+            each for each in vocabulary.markup - set(vocabulary.special) if _TAG.fullmatch(each)
+        }
+        self._defuse_but_tags = Defuser(vocabulary.markup - tags - {THINK, THINK_END})
 
     def mentions(self, word: str) -> bool:
         return word in self._source
@@ -62,7 +66,7 @@ class Template:
     def defuse_message(self, message: dict[str, Any]) -> dict[str, Any]:
         defused: dict[str, Any] = self.defuse(message)
         if message["role"] in ("system", "assistant"):
-            defused["content"] = self._defuse_special(message["content"])
+            defused["content"] = self._defuse_but_tags(message["content"])
         return defused
 
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:

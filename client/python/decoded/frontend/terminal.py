@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import importlib
+import io
 import re
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from .answers import running
@@ -42,37 +45,36 @@ async def _answer(job: ChatJob) -> Piece:
     return Piece.join(pieces)
 
 
+def _lines(is_live: bool) -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    if is_live:
+        importlib.import_module("readline")  # it gives `input` its line editing
+    with contextlib.suppress(EOFError):
+        while (line := input("> " if is_live else "").strip()) not in ("/exit", "/quit"):
+            if line:
+                yield line
+
+
 def converse(served: ServedModel, system: str | None, fields: dict[str, Any]) -> None:
     """`fields` are those of a request, such as its temperature."""
-    start = [{"role": "system", "content": system}] if system else []
-    messages, is_live = start, sys.stdin.isatty()
-    ChatJob(
-        served,
-        check(ChatBody, {**fields, "model": "", "messages": [{"role": "user", "content": ""}]}),
-    )
-    sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
-    if is_live:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (it gives `input` line editing)
+
+    def job_for(messages: list[dict[str, str]]) -> ChatJob:
+        return ChatJob(served, check(ChatBody, fields | {"model": "", "messages": messages}))
+
+    messages = start = [{"role": "system", "content": system}] if system else []
+    job_for([*start, {"role": "user", "content": "Hi"}])  # refuses bad options before anyone types
+    if is_live := sys.stdin.isatty():
         print(f"{served.name}. Ctrl-C stops an answer, /clear starts anew, and Ctrl-D leaves.")
-    while True:
-        try:
-            line = input("> " if is_live else "").strip()
-        except EOFError:
-            return
-        if line in ("/exit", "/quit"):
-            return
+    for line in _lines(is_live):
         if line == "/clear":
             messages = start
-        elif line:
-            asked = [*messages, {"role": "user", "content": line}]
-            try:
-                job = ChatJob(served, check(ChatBody, {**fields, "model": "", "messages": asked}))
-                messages = [
-                    *asked,
-                    {"role": "assistant", "content": asyncio.run(_answer(job)).text},
-                ]
-            except (ApiError, KeyboardInterrupt) as cause:
-                if not is_live:
-                    raise
-                print(f"\n[{str(cause) or 'stopped'}]", file=sys.stderr)
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        try:
+            answer = asyncio.run(_answer(job_for(asked)))
+            messages = [*asked, {"role": "assistant", "content": answer.text}]
+        except (ApiError, KeyboardInterrupt) as cause:
+            if not is_live:
+                raise
+            print(f"\n[{str(cause) or 'stopped'}]", file=sys.stderr)

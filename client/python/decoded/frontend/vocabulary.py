@@ -1,9 +1,10 @@
 """Between text and tokens.
 
 The tokenizer finds the spellings of its added tokens, such as <|im_end|>, before it does anything
-else. To keep one as text, `defuse` puts a secret into it, which the next stage takes out again.
+else. To keep one as text, a Defuser puts a secret into it, which the next stage takes out again.
 """
 
+import itertools
 import json
 import re
 import secrets
@@ -23,16 +24,25 @@ _COUNTED_AT_ONCE = 1 << 16  # characters
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 
+def _any_of(words: Iterable[str]) -> str:
+    """A pattern that branches letter by letter, so that a thousand words cost no more than one."""
+    branches = []
+    for first, group in itertools.groupby(sorted(words), lambda word: word[:1]):
+        if not first:
+            return ""
+        branches.append(re.escape(first) + _any_of(word[1:] for word in group))
+    return "".join(branches) if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
+
+
 class Defuser:
     """Keeps these spellings as text, in any string of a JSON value."""
 
     def __init__(self, spellings: Iterable[str]) -> None:
-        cuts = (f"{re.escape(each[0])}(?={re.escape(each[1:])})" for each in spellings if each[1:])
-        self._pattern = re.compile("|".join(cuts) or "(?!)")
+        self._pattern = re.compile(_any_of(spellings))
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._pattern.sub(rf"\g<0>{_SECRET}", value)
+            return self._pattern.sub(lambda found: found[0][0] + _SECRET + found[0][1:], value)
         if isinstance(value, dict):
             return {self(key): self(each) for key, each in value.items()}
         return [self(each) for each in value] if isinstance(value, list) else value
@@ -46,9 +56,15 @@ def _spelling(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
+def _is_markup(spelling: str, is_special: bool) -> bool:
+    """Not all makers call their markup special: <tool_call> is not, nor DeepSeek's <｜User｜>."""
+    return is_special or (spelling.startswith("<") and spelling.endswith(">"))
+
+
 def _load(description: dict[str, Any], config: dict[str, Any]) -> tokenizers.Tokenizer:
     for token in description.get("added_tokens", ()):
-        token["normalized"] &= not token["special"]  # or it is found once the secret is out
+        if _is_markup(token["content"], token["special"]):
+            token["normalized"] = False  # or it is found once the secret is out
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
     listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
     tokenizer.add_tokens(
@@ -90,6 +106,7 @@ class Vocabulary:
         self._tokenizer.normalizer = tokenizers.normalizers.Sequence(list(filter(None, stages)))
         added = self._tokenizer.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: number for number, token in added.items()}
+        self.markup = {t.content for t in added.values() if _is_markup(t.content, t.special)}
         self.special: dict[str, int] = {t.content: n for n, t in added.items() if t.special}
         # llguidance keeps the byte 0xFF to mark added tokens with, so it can spell neither.
         last_byte = self._tokenizer.token_to_id("<0xFF>") or self._tokenizer.token_to_id("ÿ")
