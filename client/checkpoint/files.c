@@ -210,11 +210,12 @@ static dcd_code open_index(checkpoint *opened, const char *name, const char *onl
 /* Counts the folder's files with this suffix, and gives the name of one. */
 static int find_by_suffix(checkpoint *opened, const char *suffix, const char **found) {
     DIR *folder = opendir(opened->folder);
+    if (!folder) return 0;
     int count = 0;
-    for (const struct dirent *entry; folder && (entry = readdir(folder));)
+    for (const struct dirent *entry; (entry = readdir(folder));)
         if (entry->d_name[0] != '.' && has_suffix(entry->d_name, suffix) && count++ == 0)
             *found = arena_text(&opened->memory, "%s", entry->d_name);
-    if (folder) closedir(folder);
+    closedir(folder);
     return count;
 }
 
@@ -251,8 +252,8 @@ static dcd_code choose_file(checkpoint *opened, const char **name, dcd_error *er
                    : refuse("config.json gives '%.100s' as transformers_weights, and %s has no "
                             "such file",
                             *name, folder);
-    if (has_file(opened, *name = "model" FILE_SUFFIX)) return DCD_OK;
-    if (has_file(opened, *name = "model" INDEX_SUFFIX)) return DCD_OK;
+    *name = has_file(opened, "model" FILE_SUFFIX) ? "model" FILE_SUFFIX : "model" INDEX_SUFFIX;
+    if (has_file(opened, *name)) return DCD_OK;
     const int indexes = find_by_suffix(opened, INDEX_SUFFIX, name);
     if (indexes > 1) return refuse("%s has %d indexes; name one of them", folder, indexes);
     const int files = indexes ? 0 : find_by_suffix(opened, FILE_SUFFIX, name);

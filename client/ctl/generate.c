@@ -27,7 +27,9 @@ static dcd_code read_tokens(const invocation *given, int which, int32_t **tokens
     char *text = format_text("%s", given->flags[which]), *rest = text;
     *tokens = allocate(strlen(text), sizeof **tokens);
     dcd_code code = DCD_OK;
-    for (const char *word; code == DCD_OK && (word = strtok_r(NULL, ", \t\r\n", &rest));) {
+    while (code == DCD_OK) {
+        const char *word = strtok_r(NULL, ", \t\r\n", &rest);
+        if (!word) break;
         int64_t token = 0;
         code = read_whole(generate_command.flags[which].name, word, 0, INT32_MAX, &token, error);
         (*tokens)[(*count)++] = (int32_t)token;

@@ -208,5 +208,6 @@ void mapping_forget(dcd_client *client, dcd_buffer buffer) {
 }
 
 void mapping_forget_all(dcd_client *client) {
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it loses track in uthash */
     while (client->mapped_buffers) remove_buffer(client, client->mapped_buffers);
 }

@@ -102,7 +102,7 @@ static void mark_answered(dcd_request *request) {
         failures_note_reply(&client->failures, request->seq, request->outcome.code))
         for (dcd_request *later = request->next; later; later = later->next)
             if (!later->torn_at || request->seq < later->torn_at) later->torn_at = request->seq;
-    DL_DELETE(client->unanswered, request);
+    DL_DELETE(client->unanswered, request); /* NOLINT(clang-analyzer-core.NullDereference): in it */
     client->queued_bytes -= request->message.buffer.size;
     pthread_cond_broadcast(&client->room);
     if (request->abandoned) recycle(request);

@@ -79,6 +79,7 @@ static void follow(sequence *s, sequence *leader, int32_t common) {
 }
 
 static void unfollow(sequence *s) {
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a follower has a leader */
     DL_DELETE2(s->leader->followers, s, follower_prev, follower_next);
     s->leader = NULL;
 }

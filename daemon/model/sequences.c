@@ -27,7 +27,7 @@ dcd_code batcher_create(batcher *b, const geometry *shape, const batcher_hooks *
 static void sequence_free(batcher *b, sequence *s) {
     if (s->list) DL_DELETE(*s->list, s);
     if (--s->tenant->sequences == 0) {
-        HASH_DEL(b->tenants, s->tenant);
+        HASH_DEL(b->tenants, s->tenant); /* NOLINT(clang-analyzer-core.NullDereference): in it */
         free(s->tenant);
     }
     b->sequence_count--;

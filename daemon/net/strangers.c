@@ -90,6 +90,7 @@ void strangers_tick(strangers *s, uint64_t now) {
     stranger *one, *next;
     pthread_mutex_lock(&s->lock);
     HASH_ITER (hh, s->all, one, next) {
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it loses track in uthash */
         const uint64_t patience_ms = HASH_COUNT(s->all) > CROWD ? CROWDED_PATIENCE_MS : PATIENCE_MS;
         if (one->expected) one->since_ns = now;
         one->expected = false;

@@ -153,7 +153,8 @@ dcd_code bind_gdn_decode(const op_call *call, op_checked *checked, dcd_error *er
     shape->activation = (gdn_activation)call->options[GDN_ACTIVATION];
     shape->tokens = args->requests.slot_for_each ? 0 : args->requests.tokens;
     shape->convolves = has(call, GDN_CONV_WEIGHT);
-    const bool decodes = shape->tokens <= shape->batch && shape->batch >= call->options[GDN_LOG_BATCH];
+    const bool decodes =
+        shape->tokens <= shape->batch && shape->batch >= call->options[GDN_LOG_BATCH];
     shape->logs = has(call, GDN_LOG) && (args->requests.drafts || decodes);
     if (shape->convolves) args->filter = filter_of(call, GDN_CONV_WEIGHT, gdn_channels(shape));
 

@@ -12,7 +12,7 @@ wire_bytes secret_within(wire_bytes contents) {
     const size_t mark = strlen(BYTE_ORDER_MARK);
     if (contents.size >= mark && memcmp(contents.data, BYTE_ORDER_MARK, mark) == 0)
         contents = (wire_bytes){contents.data + mark, contents.size - mark};
-    while (contents.size > 0 && memchr(spaces, contents.data[contents.size - 1], strlen(spaces)))
+    while (contents.size > 0 && memchr(spaces, contents.data[contents.size - 1], sizeof spaces - 1))
         contents.size--;
     return contents;
 }

@@ -78,7 +78,7 @@ static void restart(void) {
     snprintf(text, sizeof text, "%ld %ld %ld %ld", n[PASSED], n[FAILED], n[SKIPPED],
              session.tally.restarts + 1);
     if (session.tally.restarts < MOST_RESTARTS && setenv(TALLY_VARIABLE, text, 1) == 0)
-        execv("/proc/self/exe", session.argv);
+        execv("/proc/self/exe", session.argv); /* NOLINT(*.NonNullParamChecker): main sets it */
     puts("the device keeps failing: the other cases did not run");
     _exit(summarize());
 }

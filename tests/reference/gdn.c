@@ -311,7 +311,8 @@ static void decode_head(const void *shared, int64_t unit) {
     const view log = view_of(b->w, GDN_LOG, 4);
     int fault;
     int64_t entries = count_entries(b, r, head, &fault);
-    const bool decodes = b->tokens <= b->size && (double)b->size >= b->w->call->options[GDN_LOG_BATCH];
+    const bool decodes =
+        b->tokens <= b->size && (double)b->size >= b->w->call->options[GDN_LOG_BATCH];
     const bool logs = log.dtype && entries >= 0 && (b->drafts || decodes);
     /* Each piece of 16 tokens overflows the log of the one before, so only the last counts. */
     const int64_t last_piece = (r->count - 1) / 16 * 16;

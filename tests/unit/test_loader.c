@@ -89,6 +89,7 @@ static void only_an_amd_model_that_is_not_ours_is_passed_over(void **state) {
     for (int i = 0; i < (int)COUNT_OF(versions); i++) {
         snprintf(paths[i], sizeof paths[i], "%s/%d", folder, i);
         FILE *node = fopen(paths[i], "we");
+        if (!node) abort();
         fprintf(node, "simd_count 16\ngfx_target_version %d\nvendor_id 4098\n", versions[i]);
         fclose(node);
         assert_int_equal(open_auto("kfd", "9999") == DCD_OK, i == 1);
