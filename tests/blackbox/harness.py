@@ -101,8 +101,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
+class Socket(pynng.Req0):
+    def __del__(self):
+        """Python's collector may run on one of nng's threads, where a close never returns."""
+
+
 def dial(url, **options):
-    return pynng.Req0(
+    return Socket(
         dial=url,
         resend_time=-1,
         recv_timeout=PATIENCE_S * 1000,

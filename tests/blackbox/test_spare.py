@@ -38,6 +38,7 @@ def installed(start_daemon, tmp_path):
     needed = subprocess.check_output(["ldd", path], text=True)
     shutil.copy(re.search(r"libuv\S* => (\S+)", needed)[1], path.parent / "libuv.so.1")
     env = {"FAULT_FOLDER": str(tmp_path), "LD_LIBRARY_PATH": str(path.parent)}
+    env["ASAN_OPTIONS"] = "verify_asan_link_order=0"  # it knows its library by a name alone
     return start_daemon("--backend", "cuda", executable=path, env=env), path.parent
 
 
