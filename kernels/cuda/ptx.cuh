@@ -277,12 +277,6 @@ DEVICE void async_copy_or_zeros(uint32_t shared, uintptr_t global, bool wanted) 
         : "r"(shared), "l"(global), "r"(uint32_t{wanted})
         : "memory");
 }
-// Of 16 bytes it reads the first `bytes`, and writes zeros for the rest.
-DEVICE void async_copy_start(uint32_t shared, const void *global, int bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
-                 "r"(bytes)
-                 : "memory");
-}
 // Closes a group of this thread's async_copy calls, which may be empty.
 DEVICE void commit_async_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Returns once at most the last PENDING groups are unfinished.
@@ -464,21 +458,28 @@ template <class Half> DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b,
     return *reinterpret_cast<const uint32_t *>(&sum);
 }
 
-// Bytes `LOW` and `LOW + 1` as an f16 pair, with no conversion instruction. A code's bits, put
-// below an f16's sign and top exponent bit, are 2^-8 times its value. The NaN code then stands for
-// 1.875, which alone overflows when multiplied by 35008, and zero times that is NaN.
-template <int LOW> DEVICE uint32_t e4m3_pair_by_bits(uint32_t codes) {
-    constexpr uint32_t TWO_TO_8 = 0x5c005c00, OVERFLOWS_NAN = 0x78467846;
-    uint32_t extended; // each with its sign in the byte above
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "n"(0x9180 + LOW * 0x1111));
-    const uint32_t small = extended << 7 & 0xbf80bf80;
-    return multiply_add_pairs<__half>(multiply_f16_pairs(small, OVERFLOWS_NAN), 0,
-                                      multiply_f16_pairs(small, TWO_TO_8));
+// Four e4m3 values as two f16 pairs, each 2^-8 times its value, with no conversion instruction: a
+// code's bits go below an f16's sign and top exponent bit. NaN becomes 1.875.
+constexpr float E4M3_BITS_GAIN = 0x1p8f;
+DEVICE uint2 e4m3x4_bits_as_f16(uint32_t codes) {
+    uint32_t low, high; // each code with its sign in the byte above
+    asm("prmt.b32 %0, %2, 0, 0x9180; prmt.b32 %1, %2, 0, 0xb3a2;"
+        : "=&r"(low), "=&r"(high)
+        : "r"(codes));
+    return {low << 7 & 0xbf80bf80, high << 7 & 0xbf80bf80};
 }
 
 // Four e4m3 values as two f16 pairs, exactly.
 DEVICE uint2 e4m3x4_to_f16(uint32_t codes) {
-    if (!HAS_E4M3) return {e4m3_pair_by_bits<0>(codes), e4m3_pair_by_bits<2>(codes)};
+    if (!HAS_E4M3) { // only 1.875 overflows when multiplied by 35008, and zero times that is NaN
+        const auto restore = [](uint32_t pair) {
+            constexpr uint32_t TWO_TO_8 = 0x5c005c00, OVERFLOWING = 0x78467846;
+            return multiply_add_pairs<__half>(multiply_f16_pairs(pair, OVERFLOWING), 0,
+                                              multiply_f16_pairs(pair, TWO_TO_8));
+        };
+        const uint2 small = e4m3x4_bits_as_f16(codes);
+        return {restore(small.x), restore(small.y)};
+    }
     uint2 pairs;
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
         "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"

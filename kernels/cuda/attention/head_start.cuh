@@ -66,7 +66,8 @@ DEVICE void prefetch_inputs(const Params &p, int thread) {
 // and open again if it has. A batch that needs more than one window waits at once.
 template <int WINDOW> class Guess {
   public:
-    DEVICE explicit Guess(const Params &p) : unconfirmed(p.shape.batch <= WINDOW) {
+    DEVICE explicit Guess(const Params &p)
+        : unconfirmed(HAS_BULK_COPIES && p.shape.batch <= WINDOW) {
         prefetch_inputs(p, blockDim.x - 1 - threadIdx.x);
         if (!unconfirmed) wait();
     }

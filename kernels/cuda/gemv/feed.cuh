@@ -41,7 +41,9 @@ struct Box {
 
     // Where a slot has several boxes, they lie one after another.
     DEVICE uint32_t offset(int chunk, int row, int byte, int box = 0) const {
-        const uint32_t plain = ((box * chunks + chunk) * rows + row) * chunk_bytes + byte;
+        return permuted(((box * chunks + chunk) * rows + row) * chunk_bytes + byte);
+    }
+    DEVICE uint32_t permuted(uint32_t plain) const {
         return at + (plain ^ (plain / (LINE_BYTES / PIECE_BYTES) & swizzle));
     }
 };
@@ -203,80 +205,137 @@ DEVICE void gather_plane(const Plane &plane, Corner corner, uint32_t slot, int n
     }
 }
 
-// The next two do what gather_plane does, in far fewer instructions, where there are no tensor
-// copies. This one takes Route::PIECES. A lane keeps its column while it goes down the rows.
-DEVICE void gather_pieces(const Plane &plane, Corner corner, uint32_t slot, int number) {
-    const Box box = plane.box;
-    const int lane = threadIdx.x % WARP_SIZE, chunk_shift = __ffs(box.chunk_bytes) - 1;
-    const int width = min(box.row_bytes(), WARP_SIZE * PIECE_BYTES), width_shift = __ffs(width) - 1;
-    const int first = lane * PIECE_BYTES >> width_shift,
-              step = WARP_SIZE * PIECE_BYTES >> width_shift;
-    const int half_rows = box.rows >> plane.gated, rows = min(half_rows, plane.rows - corner.row);
-    const uint32_t start = uint32_t(corner.chunk) * plane.chunk_stride;
-    const int present = min(plane.row_bytes - start, uint32_t(box.row_bytes()));
-#pragma unroll 1
-    for (int half = 0; half <= plane.gated; half++)
-#pragma unroll 1
-        for (int byte = lane * PIECE_BYTES & (width - 1); byte < box.row_bytes(); byte += width) {
-            const int bytes = min(max(present - byte, 0), PIECE_BYTES);
-            const char *from = plane.data + corner.matrix * plane.matrix_stride +
-                               (bytes ? start + byte : 0) +
-                               (corner.row + half * plane.rows + first) * plane.row_stride;
-#pragma unroll 4
-            for (int row = first; row < rows; row += step, from += step * plane.row_stride)
-                async_copy_start(slot + box.offset(byte >> chunk_shift, half * half_rows + row,
-                                                   byte & (box.chunk_bytes - 1), number),
-                                 from, bytes);
-        }
-}
-
-// This one takes a box of weights that lies wholly in its tensor. Eight lanes copy a line.
-DEVICE void gather_lines(const Plane &plane, Corner corner, uint32_t slot, int number) {
-    const Box box = plane.box;
-    const int lane = threadIdx.x % WARP_SIZE, half_rows = box.rows / 2;
-    const int64_t four_rows = 4 * plane.row_stride;
-    const int64_t half = (plane.gated ? plane.rows : half_rows) * plane.row_stride;
-    const char *first = plane.data + corner.matrix * plane.matrix_stride +
-                        (corner.row + lane / 8) * plane.row_stride +
-                        (uint32_t(corner.chunk) * LINE_BYTES + lane % 8 * PIECE_BYTES);
-    uint32_t upper = slot + box.offset(0, lane / 8, lane % 8 * PIECE_BYTES, number);
-    uint32_t lower = slot + box.offset(0, lane / 8 + 4, lane % 8 * PIECE_BYTES, number);
-#pragma unroll 1
-    for (int row = 0; row < half_rows;
-         row += 8, first += 2 * four_rows, upper += 8 * LINE_BYTES, lower += 8 * LINE_BYTES) {
-        const char *from[] = {first, first + four_rows, first + half, first + half + four_rows};
-#pragma unroll
-        for (int chunk = 0; chunk < MATH_WARPS; chunk++) {
-            if (chunk && chunk == box.chunks) break;
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                async_copy<PIECE_BYTES>((i % 2 ? lower : upper) +
-                                            (2 * chunk + i / 2) * half_rows * LINE_BYTES,
-                                        from[i] + chunk * LINE_BYTES);
-        }
-    }
-}
-
-DEVICE bool has_whole_lines(const Plane &plane, Corner corner) {
-    return plane.box.chunk_bytes == LINE_BYTES && plane.box.rows % TILE_ROWS == 0 &&
-           plane.box.rows >> plane.gated <= plane.rows - corner.row &&
-           plane.box.chunks <= int(plane.row_bytes / LINE_BYTES) - corner.chunk;
-}
-
 // By the whole warp.
 DEVICE void gather_box(const Feed &feed, Corner corner, uint32_t slot, int number) {
-    const bool lines = !HAS_BULK_COPIES && feed.values.route == Route::PIECES &&
-                       has_whole_lines(feed.values, corner);
-    if (lines) gather_lines(feed.values, corner, slot, number);
 #pragma unroll 1
-    for (int i = lines; i < 2; i++) {
+    for (int i = 0; i < 2; i++) {
         const Plane &plane = i ? feed.more : feed.values;
-        if (!HAS_BULK_COPIES && plane.route == Route::PIECES && plane.row_shift == 0)
-            gather_pieces(plane, corner, slot, number);
-        else if (plane.route > Route::TENSOR_MAP)
-            gather_plane(plane, corner, slot, number);
+        if (plane.route > Route::TENSOR_MAP) gather_plane(plane, corner, slot, number);
     }
 }
+
+// ---- Without tensor copies ----
+//
+// There the usual box is gathered too, and gather_plane would take several times longer than the
+// memory does. These copy whole pieces, from addresses that a lane has mostly worked out before.
+
+DEVICE bool has_whole_pieces(const Plane &plane) {
+    return plane.route == Route::PIECES && plane.row_bytes % PIECE_BYTES == 0 && !plane.row_shift;
+}
+
+// The first byte of a box, and how many of each row's are in the tensor.
+struct BoxStart {
+    uintptr_t address;
+    int bytes;
+
+    DEVICE BoxStart(const Plane &plane, Corner corner) {
+        const uint32_t start = uint32_t(corner.chunk) * plane.chunk_stride;
+        address = reinterpret_cast<uintptr_t>(plane.data) + corner.matrix * plane.matrix_stride +
+                  corner.row * plane.row_stride + start;
+        bytes = min(plane.row_bytes - start, uint32_t(plane.box.row_bytes()));
+    }
+};
+
+// Tokens, which are few and long. A lane keeps its column while it goes down the rows.
+struct TokenGatherer {
+    DEVICE explicit TokenGatherer(const Feed &) {}
+
+    DEVICE static bool gather(const Feed &feed, Corner corner, uint32_t slot, int) {
+        if (!has_whole_pieces(feed.values) || feed.more.route > Route::PIECES) return false;
+        gather_columns(feed.values, corner, slot);
+        if (feed.more.route == Route::PIECES) gather_columns(feed.more, corner, slot);
+        return true;
+    }
+
+    DEVICE static void gather_columns(const Plane &plane, Corner corner, uint32_t slot) {
+        const Box box = plane.box;
+        const BoxStart start(plane, corner);
+        const int rows = min(box.rows, plane.rows - corner.row),
+                  chunk_shift = __ffs(box.chunk_bytes) - 1;
+#pragma unroll 1
+        for (int byte = threadIdx.x % WARP_SIZE * PIECE_BYTES; byte < box.row_bytes();
+             byte += WARP_SIZE * PIECE_BYTES)
+#pragma unroll 4
+            for (int row = 0; row < rows; row++)
+                async_copy_or_zeros(
+                    slot + box.offset(byte >> chunk_shift, row, byte & (box.chunk_bytes - 1)),
+                    start.address + row * plane.row_stride + byte, byte < start.bytes);
+    }
+};
+
+// Whole tiles of weights, with eight lanes to a line, and their scales.
+template <int MOST_CHUNKS> class WeightGatherer {
+  public:
+    DEVICE explicit WeightGatherer(const Feed &feed) {
+        const Plane &values = feed.values, &scales = feed.more;
+        const int lane = threadIdx.x % WARP_SIZE;
+        most_row = has_whole_pieces(values) && values.box.rows % TILE_ROWS == 0
+                       ? values.rows - (values.box.rows >> values.gated)
+                       : -1;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            lines[i] = locate(values, i / 2 * values.box.rows / 2 + i % 2 * 4 + lane / 8,
+                              lane % 8 * PIECE_BYTES);
+            const int byte = (i * WARP_SIZE + lane) * PIECE_BYTES, width = scales.box.row_bytes();
+            pieces[i] = locate(scales, byte >> (__ffs(width) - 1), byte & (width - 1));
+        }
+    }
+
+    DEVICE bool gather(const Feed &feed, Corner corner, uint32_t slot, int number) const {
+        const Plane &values = feed.values, &scales = feed.more;
+        if (corner.row > most_row) return false;
+        gather_lines<MOST_CHUNKS>(values, BoxStart(values, corner),
+                                  slot + number * values.box_bytes);
+        if (scales.route == Route::ABSENT) return true;
+        if (!has_whole_pieces(scales)) return gather_plane(scales, corner, slot, number), true;
+        const BoxStart start(scales, corner);
+        const int lane = threadIdx.x % WARP_SIZE,
+                  byte = lane * PIECE_BYTES & (scales.box.row_bytes() - 1);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if ((i * WARP_SIZE + lane) * PIECE_BYTES < scales.box_bytes)
+                async_copy_or_zeros(
+                    slot + scales.box.permuted(pieces[i].to + number * scales.box_bytes),
+                    start.address + pieces[i].from, byte < start.bytes);
+        return true;
+    }
+
+  private:
+    struct Copy {
+        int64_t from;
+        uint32_t to; // before the swizzle
+    };
+
+    DEVICE static Copy locate(const Plane &plane, int row, int byte) {
+        const int skipped =
+            plane.gated && row >= plane.box.rows / 2 ? plane.rows - plane.box.rows / 2 : 0;
+        return {(row + skipped) * plane.row_stride + byte,
+                uint32_t(row * plane.box.chunk_bytes + byte)};
+    }
+
+    // Each round takes eight rows of each half of the box.
+    template <int CHUNKS>
+    DEVICE void gather_lines(const Plane &plane, BoxStart start, uint32_t to) const {
+        if constexpr (CHUNKS > 1)
+            if (plane.box.chunks < CHUNKS) return gather_lines<CHUNKS / 2>(plane, start, to);
+        const int bytes = start.bytes - threadIdx.x % 8 * PIECE_BYTES,
+                  chunk_step = plane.box.rows * LINE_BYTES;
+#pragma unroll 1
+        for (int left = plane.box.rows; left > 0; left -= TILE_ROWS) {
+#pragma unroll
+            for (int chunk = 0; chunk < CHUNKS; chunk++)
+#pragma unroll
+                for (const Copy &line : lines)
+                    async_copy_or_zeros(to + plane.box.permuted(line.to) + chunk * chunk_step,
+                                        start.address + line.from + chunk * LINE_BYTES,
+                                        chunk * LINE_BYTES < bytes);
+            start.address += 8 * plane.row_stride, to += 8 * LINE_BYTES;
+        }
+    }
+
+    int most_row; // at which a box lies wholly in the tensor
+    Copy lines[4], pieces[4];
+};
 
 // The axes of a plane's tensor map, from the outermost. `half` is of a gated matrix.
 enum class Axes {
@@ -302,12 +361,16 @@ template <Axes AXES, bool GATHERS> struct Filler {
     const Feed &feed;
     Slots &ring;
     uint64_t policy;
+    std::conditional_t<AXES == Axes::LINES, TokenGatherer,
+                       WeightGatherer<AXES == Axes::BYTES ? 1 : MATH_WARPS>>
+        gatherer{feed};
 
     DEVICE bool leads() const { return !GATHERS || threadIdx.x % WARP_SIZE == 0; }
 
     // An empty slot gets its boxes, and is then closed. Their bytes may arrive before that counts
     // them.
     DEVICE void add(Corner corner, uint32_t slot, int number) const {
+        if (!HAS_BULK_COPIES && gatherer.gather(feed, corner, slot, number)) return;
         constexpr Axes MORE = AXES == Axes::LINES ? Axes::LINES : Axes::BYTES;
         const Plane &values = feed.values, &more = feed.more;
         if (HAS_BULK_COPIES && (!GATHERS || (leads() && values.route == Route::TENSOR_MAP)))

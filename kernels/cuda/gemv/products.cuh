@@ -11,9 +11,9 @@ namespace gemv {
 // The most shared memory with which two blocks fit an SM. Each also costs 1 KiB.
 inline int half_of_shared(const device_info *device) { return (device->shared_bytes - 1024) / 2; }
 
-// Whether half an SM holds the rings of a kernel for 8 tokens.
+// Whether a kernel for 8 tokens can start beside another, with its rings in half of the SM.
 inline bool shares_processors(const device_info *device) {
-    return half_of_shared(device) >= 80 << 10;
+    return overlaps_launches() && half_of_shared(device) >= 80 << 10;
 }
 
 namespace few {

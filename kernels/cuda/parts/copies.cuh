@@ -60,7 +60,29 @@ DEVICE void copy_lanes_runs(uint32_t lanes, char *to, const char *from, int byte
     }
 }
 
-// Before a thread that has called either ends.
+// The same, sooner, where the runs have BYTES each and `lanes` are among COUNT from `first_lane`.
+template <int COUNT, int BYTES>
+DEVICE void copy_lanes_rows(uint32_t lanes, int first_lane, char *to, const char *from,
+                            Mbarrier &done, uint64_t policy) {
+    if (HAS_BULK_COPIES) return copy_lanes_runs(lanes, to, from, BYTES, done, policy);
+    constexpr int PIECE = sizeof(uint4), ROW_LANES = 8;
+    const int lane = threadIdx.x % WARP_SIZE, own = lane % ROW_LANES * PIECE;
+#pragma unroll
+    for (int row = 0; row < COUNT; row += WARP_SIZE / ROW_LANES) {
+        const int owner = first_lane + row + lane / ROW_LANES;
+        const uint32_t target = lane_read(shared_address(to), owner) + own;
+        const auto *source =
+            reinterpret_cast<const char *>(lane_read(reinterpret_cast<uintptr_t>(from), owner)) +
+            own;
+#pragma unroll
+        for (int at = 0; at < BYTES; at += ROW_LANES * PIECE)
+            if ((lanes >> owner & 1) && at + own < BYTES)
+                async_copy<PIECE>(target + at, source + at);
+    }
+    copies::arrive_behind_copies(done);
+}
+
+// Before a thread that has called any of these ends.
 DEVICE void finish_runs() {
     if constexpr (!HAS_BULK_COPIES) wait_for_async_copies();
 }

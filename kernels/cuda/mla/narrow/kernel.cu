@@ -196,7 +196,7 @@ template <class Format> class Attention {
             const int row = at.g + 8 * h;
             if (row >= piece.rows) break;
             const float2 total = s.totals[row];
-            float factor = total.x * value_factor;
+            float factor = total.x * Format::VALUE_GAIN * value_factor;
             if constexpr (SCALED) factor *= value_scales.reference();
             const ResultRow<MLA_VALUE> result(p, piece, row, factor, bounds[h]);
 #pragma unroll

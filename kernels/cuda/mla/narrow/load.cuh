@@ -103,8 +103,9 @@ template <class Format> class Loader {
             if (mine) Format::store_scales(target, scales);
             __syncwarp();
             if (lane == 0) s.present[ring.slot][warp] = present;
-            copy_lanes_runs(present << tile * OWN_ROWS, target, source, Format::ROW_BYTES,
-                            s.barriers.full_at(ring), policy);
+            copy_lanes_rows<OWN_ROWS, Format::ROW_BYTES>(present << tile * OWN_ROWS,
+                                                         tile * OWN_ROWS, target, source,
+                                                         s.barriers.full_at(ring), policy);
             __syncwarp();
         }
     }

@@ -34,7 +34,7 @@ struct Mxfp4Rows : FormatDefaults {
     }
 
     DEVICE static void arrange(Query &q) {
-        if constexpr (HAS_E2M1) return;
+        if (HAS_E2M1) return;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             uint32_t(&first)[4] = q.step[i / 2 * 2], (&second)[4] = q.step[i / 2 * 2 + 1];
@@ -132,8 +132,7 @@ struct Mxfp4Rows : FormatDefaults {
 
   private:
     DEVICE static uint4 widen_key(uint32_t codes) {
-        if constexpr (HAS_E2M1) return convert_e2m1x8(codes);
-        return e2m1x8_to_f16(codes);
+        return HAS_E2M1 ? convert_e2m1x8(codes) : e2m1x8_to_f16(codes);
     }
 
     // Two of the four bytes. Code 0 is a subnormal, and 255 is NaN: both set the top mantissa bit.
