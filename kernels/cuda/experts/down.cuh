@@ -240,7 +240,7 @@ DEVICE void load_alphas(const Job &job, const Picked &picked, int tile, float *a
 }
 
 template <Format FORMAT, int GROUPS>
-__global__ void __launch_bounds__(few::THREADS, HAS_BULK_COPIES ? 2 / GROUPS : 1)
+__global__ void __launch_bounds__(few::THREADS, HAS_WGMMA ? 2 / GROUPS : 1)
     sum_experts(const __grid_constant__ Job job) {
     using W = Quarter<__nv_bfloat16, FORMAT>;
     extern __shared__ __align__(BOX_ALIGN) char shared[];

@@ -90,14 +90,14 @@ dcd_code plan(const device_info *device, const Product &p, Routing routing, Cuts
     const bool brief = p.n <= 2 && int64_t{cut.strips} * p.l * cut.steps <= 8 * cut.blocks;
     cuts->alone = share_memory(p, cut, device->shared_bytes, brief ? 3 : 4);
     cuts->beside = cuts->alone;
-    if (p.n <= OCTET && shares_processors(device)) {
+    if (p.n <= OCTET && cuda_chip.wgmma) {
         // Widening NVFP4 takes longer than loading it, unless each scheduler has four warps.
         const int64_t run = int64_t{cut.strips} * p.l / cut.blocks;
         if (p.format() == Format::NVFP4 && run >= 3 && run * cut.steps >= 20) cut.blocks *= 2;
         cuts->beside = share_memory(p, cut, half_of_shared(device) - BOX_ALIGN, 6);
         if (cut.blocks > cuts->alone.blocks) cuts->alone = cuts->beside;
     }
-    cuts->leading_bytes = cut.blocks > device->processors || !shares_processors(device)
+    cuts->leading_bytes = cut.blocks > device->processors || !cuda_chip.wgmma
                               ? 0
                               : half_of_shared(device) + BOX_ALIGN;
     TRY(prepare_feeds(error));

@@ -345,7 +345,7 @@ DEVICE void multiply_block(const Job &job, Panel panel, Control &control, int wa
 // GROUPS is N / 8, rounded up. With one, two blocks fit an SM, so that a kernel can fill its ring
 // while the one before it still works.
 template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS>
-__global__ void __launch_bounds__(THREADS, HAS_BULK_COPIES ? 2 / GROUPS : 1)
+__global__ void __launch_bounds__(THREADS, HAS_WGMMA ? 2 / GROUPS : 1)
     multiply_few(const __grid_constant__ Job job) {
     extern __shared__ __align__(BOX_ALIGN) char shared[];
     Control &control = *reinterpret_cast<Control *>(shared);

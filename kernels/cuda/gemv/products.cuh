@@ -11,11 +11,6 @@ namespace gemv {
 // The most shared memory with which two blocks fit an SM. Each also costs 1 KiB.
 inline int half_of_shared(const device_info *device) { return (device->shared_bytes - 1024) / 2; }
 
-// Whether a kernel for 8 tokens can start beside another, with its rings in half of the SM.
-inline bool shares_processors(const device_info *device) {
-    return overlaps_launches() && half_of_shared(device) >= 80 << 10;
-}
-
 namespace few {
 // A kernel that can fill its ring early leaves half of each SM to the one before or after it. But
 // two blocks of one kernel on an SM would leave another idle. So of two kernels, the leader asks
