@@ -44,8 +44,8 @@ DEVICE void copy_runs(char *to, int to_step, const char *from, int64_t from_step
 template <class... Policy>
 DEVICE void copy_lanes_runs(uint32_t lanes, char *to, const char *from, int bytes, Mbarrier &done,
                             Policy... policy) {
-    const int lane = threadIdx.x % WARP_SIZE;
     if constexpr (HAS_BULK_COPIES) {
+        const int lane = threadIdx.x % WARP_SIZE;
         if (lane == 0) done.arrive_expecting(__popc(lanes) * bytes);
         if (lanes >> lane & 1) bulk_copy(to, from, bytes, done, policy...);
     } else {
