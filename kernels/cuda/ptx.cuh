@@ -206,6 +206,9 @@ struct Mbarrier {
     DEVICE void wait(int parity) {
 #pragma unroll 1
         for (uint32_t deadline = 0; !passed(parity);) {
+#ifdef NAP
+            __nanosleep(NAP);
+#endif
             const uint32_t now = slow_clock();
             if (deadline == 0) deadline = now + 4;
             if (now >= deadline) fail_launch();
@@ -458,28 +461,34 @@ template <class Half> DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b,
     return *reinterpret_cast<const uint32_t *>(&sum);
 }
 
-// Four e4m3 values as two f16 pairs, each 2^-8 times its value, with no conversion instruction: a
-// code's bits go below an f16's sign and top exponent bit. NaN becomes 1.875.
-constexpr float E4M3_BITS_GAIN = 0x1p8f;
-DEVICE uint2 e4m3x4_bits_as_f16(uint32_t codes) {
+// Four e4m3 values as two pairs, with no conversion instruction: a code's bits become the low
+// exponent bits and the top mantissa bits. An f16 is then 2^-8 times the value, and a bf16 2^-120
+// times. NaN stands for 480.
+constexpr float E4M3_BITS_F16_GAIN = 0x1p8f;
+template <class Half> DEVICE uint2 e4m3x4_bits_as(uint32_t codes) {
+    constexpr uint32_t SHIFT = IS_BF16<Half> ? 4 : 7, KEEP = 0x80008000 | 0x007f007f << SHIFT;
     uint32_t low, high; // each code with its sign in the byte above
     asm("prmt.b32 %0, %2, 0, 0x9180; prmt.b32 %1, %2, 0, 0xb3a2;"
         : "=&r"(low), "=&r"(high)
         : "r"(codes));
-    return {low << 7 & 0xbf80bf80, high << 7 & 0xbf80bf80};
+    return {low << SHIFT & KEEP, high << SHIFT & KEEP};
+}
+
+// The same at their own values. Times LARGE only 480 overflows, and zero times that is NaN.
+template <class Half> DEVICE uint2 e4m3x4_by_bits(uint32_t codes) {
+    constexpr uint32_t GAIN = IS_BF16<Half> ? 0x7b807b80 : 0x5c005c00;
+    constexpr uint32_t LARGE = IS_BF16<Half> ? 0x7b107b10 : 0x58805880; // 1.125 times 2^119 or 2^7
+    const auto restore = [](uint32_t small) {
+        const uint32_t pair = multiply_pairs<Half>(small, GAIN);
+        return multiply_add_pairs<Half>(multiply_pairs<Half>(pair, LARGE), 0, pair);
+    };
+    const uint2 small = e4m3x4_bits_as<Half>(codes);
+    return {restore(small.x), restore(small.y)};
 }
 
 // Four e4m3 values as two f16 pairs, exactly.
 DEVICE uint2 e4m3x4_to_f16(uint32_t codes) {
-    if (!HAS_E4M3) { // only 1.875 overflows when multiplied by 35008, and zero times that is NaN
-        const auto restore = [](uint32_t pair) {
-            constexpr uint32_t TWO_TO_8 = 0x5c005c00, OVERFLOWING = 0x78467846;
-            return multiply_add_pairs<__half>(multiply_f16_pairs(pair, OVERFLOWING), 0,
-                                              multiply_f16_pairs(pair, TWO_TO_8));
-        };
-        const uint2 small = e4m3x4_bits_as_f16(codes);
-        return {restore(small.x), restore(small.y)};
-    }
+    if (!HAS_E4M3) return e4m3x4_by_bits<__half>(codes);
     uint2 pairs;
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
         "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"

@@ -223,12 +223,12 @@ DEVICE bool has_whole_pieces(const Plane &plane) {
     return plane.route == Route::PIECES && plane.row_bytes % PIECE_BYTES == 0 && !plane.row_shift;
 }
 
-// The first byte of a box, and how many of each row's are in the tensor.
+// The first byte of a box, and how many of its rows and of their bytes are in the tensor.
 struct BoxStart {
     uintptr_t address;
-    int bytes;
+    int rows, bytes;
 
-    DEVICE BoxStart(const Plane &plane, Corner corner) {
+    DEVICE BoxStart(const Plane &plane, Corner corner) : rows(plane.rows - corner.row) {
         const uint32_t start = uint32_t(corner.chunk) * plane.chunk_stride;
         address = reinterpret_cast<uintptr_t>(plane.data) + corner.matrix * plane.matrix_stride +
                   corner.row * plane.row_stride + start;
@@ -250,8 +250,7 @@ struct TokenGatherer {
     DEVICE static void gather_columns(const Plane &plane, Corner corner, uint32_t slot) {
         const Box box = plane.box;
         const BoxStart start(plane, corner);
-        const int rows = min(box.rows, plane.rows - corner.row),
-                  chunk_shift = __ffs(box.chunk_bytes) - 1;
+        const int rows = min(box.rows, start.rows), chunk_shift = __ffs(box.chunk_bytes) - 1;
 #pragma unroll 1
         for (int byte = threadIdx.x % WARP_SIZE * PIECE_BYTES; byte < box.row_bytes();
              byte += WARP_SIZE * PIECE_BYTES)
@@ -263,15 +262,13 @@ struct TokenGatherer {
     }
 };
 
-// Whole tiles of weights, with eight lanes to a line, and their scales.
+// Weights, with eight lanes to a line, and their scales.
 template <int MOST_CHUNKS> class WeightGatherer {
   public:
     DEVICE explicit WeightGatherer(const Feed &feed) {
         const Plane &values = feed.values, &scales = feed.more;
         const int lane = threadIdx.x % WARP_SIZE;
-        most_row = has_whole_pieces(values) && values.box.rows % TILE_ROWS == 0
-                       ? values.rows - (values.box.rows >> values.gated)
-                       : -1;
+        suits = has_whole_pieces(values) && values.box.rows % TILE_ROWS == 0;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             lines[i] = locate(values, i / 2 * values.box.rows / 2 + i % 2 * 4 + lane / 8,
@@ -283,7 +280,7 @@ template <int MOST_CHUNKS> class WeightGatherer {
 
     DEVICE bool gather(const Feed &feed, Corner corner, uint32_t slot, int number) const {
         const Plane &values = feed.values, &scales = feed.more;
-        if (corner.row > most_row) return false;
+        if (!suits) return false;
         gather_lines<MOST_CHUNKS>(values, BoxStart(values, corner),
                                   slot + number * values.box_bytes);
         if (scales.route == Route::ABSENT) return true;
@@ -293,7 +290,8 @@ template <int MOST_CHUNKS> class WeightGatherer {
                   byte = lane * PIECE_BYTES & (scales.box.row_bytes() - 1);
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            if ((i * WARP_SIZE + lane) * PIECE_BYTES < scales.box_bytes)
+            if ((i * WARP_SIZE + lane) * PIECE_BYTES < scales.box_bytes &&
+                pieces[i].row < start.rows)
                 async_copy_or_zeros(
                     slot + scales.box.permuted(pieces[i].to + number * scales.box_bytes),
                     start.address + pieces[i].from, byte < start.bytes);
@@ -304,13 +302,14 @@ template <int MOST_CHUNKS> class WeightGatherer {
     struct Copy {
         int64_t from;
         uint32_t to; // before the swizzle
+        int row;     // within its half of a gated matrix
     };
 
     DEVICE static Copy locate(const Plane &plane, int row, int byte) {
-        const int skipped =
-            plane.gated && row >= plane.box.rows / 2 ? plane.rows - plane.box.rows / 2 : 0;
-        return {(row + skipped) * plane.row_stride + byte,
-                uint32_t(row * plane.box.chunk_bytes + byte)};
+        const bool up = plane.gated && row >= plane.box.rows / 2;
+        const int within = up ? row - plane.box.rows / 2 : row;
+        return {(up ? within + plane.rows : within) * plane.row_stride + byte,
+                uint32_t(row * plane.box.chunk_bytes + byte), within};
     }
 
     // Each round takes eight rows of each half of the box.
@@ -326,14 +325,15 @@ template <int MOST_CHUNKS> class WeightGatherer {
             for (int chunk = 0; chunk < CHUNKS; chunk++)
 #pragma unroll
                 for (const Copy &line : lines)
-                    async_copy_or_zeros(to + plane.box.permuted(line.to) + chunk * chunk_step,
-                                        start.address + line.from + chunk * LINE_BYTES,
-                                        chunk * LINE_BYTES < bytes);
-            start.address += 8 * plane.row_stride, to += 8 * LINE_BYTES;
+                    if (line.row < start.rows)
+                        async_copy_or_zeros(to + plane.box.permuted(line.to) + chunk * chunk_step,
+                                            start.address + line.from + chunk * LINE_BYTES,
+                                            chunk * LINE_BYTES < bytes);
+            start.address += 8 * plane.row_stride, start.rows -= 8, to += 8 * LINE_BYTES;
         }
     }
 
-    int most_row; // at which a box lies wholly in the tensor
+    bool suits;
     Copy lines[4], pieces[4];
 };
 

@@ -54,6 +54,7 @@ DEVICE uint32_t high_halves(float2 pair) {
 }
 
 template <class Half> DEVICE uint2 widen_e4m3(uint32_t codes) {
+    if (!HAS_E4M3) return e4m3x4_by_bits<Half>(codes);
     const uint2 pairs = e4m3x4_to_f16(codes);
     if constexpr (!IS_BF16<Half>) return pairs;
     return {high_halves(unpack_pair<__half>(pairs.x)), high_halves(unpack_pair<__half>(pairs.y))};

@@ -47,6 +47,7 @@ struct FormatDefaults {
     using Half = __half;                                 // the operands' type
     static constexpr bool WIDENED = true;                // the query's type is not the cache's
     static constexpr bool SCALED = false;                // rows have scales of their own
+    static constexpr int TERMS = 1;                      // of a weight, if the results are f16
     static constexpr float KEY_GAIN = 1, VALUE_GAIN = 1; // what the scores and the sums lack
 
     // What the loader brings for a row beside its bytes.
@@ -172,13 +173,13 @@ template <int ROW_PITCH, int TILE_, int STAGES_> struct E4m3Rows : FormatDefault
     }
 
     // A value is a key too, so a NaN that is lost here reaches the result through its score.
-    static constexpr float VALUE_GAIN = HAS_E4M3 ? 1 : E4M3_BITS_GAIN;
+    static constexpr float VALUE_GAIN = HAS_E4M3 ? 1 : E4M3_BITS_F16_GAIN;
     DEVICE static void widen(const uint2 (&raw)[2], uint32_t (&pairs)[8]) {
 #pragma unroll
         for (int c = 0; c < 8; c += 2) {
             const uint32_t even = c < 4 ? raw[0].x : raw[0].y, odd = c < 4 ? raw[1].x : raw[1].y;
             const uint32_t codes = __byte_perm(even, odd, c % 4 ? 0x7362 : 0x5140);
-            const uint2 wide = HAS_E4M3 ? e4m3x4_to_f16(codes) : e4m3x4_bits_as_f16(codes);
+            const uint2 wide = HAS_E4M3 ? e4m3x4_to_f16(codes) : e4m3x4_bits_as<__half>(codes);
             pairs[c] = wide.x;
             pairs[c + 1] = wide.y;
         }

@@ -279,6 +279,15 @@ template <class Format> class Attention {
         else
             *reinterpret_cast<uint2 *>(weights) = {pack_pair<Half>(x[0], x[1]),
                                                    pack_pair<Half>(x[2], x[3])};
+        if constexpr (Format::TERMS == 2)
+            if (out_is_f16(p))
+                *reinterpret_cast<uint2 *>(&s.weights[NARROW_ROWS + own_row()][own_token()]) = {
+                    rounded_off(x[0], x[1]), rounded_off(x[2], x[3])};
+    }
+
+    DEVICE static uint32_t rounded_off(float low, float high) {
+        const float2 rounded = unpack_pair<Half>(pack_pair<Half>(low, high));
+        return pack_pair<Half>(low - rounded.x, high - rounded.y);
     }
 
     DEVICE void accumulate(const uint32_t (&values)[TILE / 8][8], float rescale) {
@@ -288,11 +297,18 @@ template <class Format> class Attention {
 #pragma unroll
             for (int i = 0; i < 4; i++) sums[c][i] *= shrink[i / 2];
         }
+        add_term(values, 0);
+        if (Format::TERMS == 2 && out_is_f16(p)) add_term(values, 1);
+    }
+
+    DEVICE void add_term(const uint32_t (&values)[TILE / 8][8], int term) {
 #pragma unroll
         for (int step = 0; step < TILE / 16; step++) {
             uint32_t weights[4];
-            load_matrices(weights,
-                          shared_address(&s.weights[at.lane % 16][16 * step + at.lane / 16 * 8]));
+            load_matrices(
+                weights,
+                shared_address(
+                    &s.weights[term * NARROW_ROWS + at.lane % 16][16 * step + at.lane / 16 * 8]));
             if constexpr (SCALED) value_scales.apply(step, at.t, weights);
 #pragma unroll
             for (int c = 0; c < 8; c++)

@@ -23,7 +23,7 @@ template <class Format> struct alignas(128) NarrowShared {
 
     typename Format::Stage stages[STAGES];
     float scores[4][NARROW_ROWS][TILE + 8]; // by quarter of the key
-    uint16_t weights[NARROW_ROWS][TILE + 8];
+    uint16_t weights[Format::TERMS * NARROW_ROWS][TILE + 8];
     float shrink[NARROW_ROWS];
     float2 totals[NARROW_ROWS];
     uint16_t present[STAGES][LOAD_WARPS]; // a bit for each row of the warp's quarter

@@ -2,7 +2,8 @@
 // has the terms. A *block* is 32 codes with one scale.
 //
 //   Keys    Each block has an f16 product of its own, which is scaled in fp32.
-//   Values  They are bf16, which has the range of the scales, so each is exact.
+//   Values  They are bf16, which has the range of the scales, so each is exact. A bf16 weight is
+//           too coarse for f16 results, so there it is the sum of two.
 #ifndef DECODED_KERNELS_CUDA_MLA_NARROW_MXFP4_CUH
 #define DECODED_KERNELS_CUDA_MLA_NARROW_MXFP4_CUH
 
@@ -14,6 +15,7 @@ namespace mla {
 struct Mxfp4Rows : FormatDefaults {
     using Half = __nv_bfloat16;
     using Scales = RowScales;
+    static constexpr int TERMS = 2;
     // The scales follow a row's codes, as bf16. An odd multiple of 16 bytes suits ldmatrix.
     static constexpr int ROW_BYTES = MLA_KEY / 2, PITCH = 336, TILE = 64, STAGES = 3;
     static constexpr int BLOCK_BYTES = 16, TAIL_AT = MLA_VALUE / 2;
