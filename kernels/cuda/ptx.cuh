@@ -206,9 +206,6 @@ struct Mbarrier {
     DEVICE void wait(int parity) {
 #pragma unroll 1
         for (uint32_t deadline = 0; !passed(parity);) {
-#ifdef NAP
-            __nanosleep(NAP);
-#endif
             const uint32_t now = slow_clock();
             if (deadline == 0) deadline = now + 4;
             if (now >= deadline) fail_launch();

@@ -273,7 +273,9 @@ template <int MOST_CHUNKS> class WeightGatherer {
         for (int i = 0; i < 4; i++) {
             lines[i] = locate(values, i / 2 * values.box.rows / 2 + i % 2 * 4 + lane / 8,
                               lane % 8 * PIECE_BYTES);
-            const int byte = (i * WARP_SIZE + lane) * PIECE_BYTES, width = scales.box.row_bytes();
+            // A small box is copied more than once, which is quicker than a branch.
+            const int byte = (i * WARP_SIZE + lane) * PIECE_BYTES & (scales.box_bytes - 1);
+            const int width = scales.box.row_bytes();
             pieces[i] = locate(scales, byte >> (__ffs(width) - 1), byte & (width - 1));
         }
     }
@@ -286,15 +288,12 @@ template <int MOST_CHUNKS> class WeightGatherer {
         if (scales.route == Route::ABSENT) return true;
         if (!has_whole_pieces(scales)) return gather_plane(scales, corner, slot, number), true;
         const BoxStart start(scales, corner);
-        const int lane = threadIdx.x % WARP_SIZE,
-                  byte = lane * PIECE_BYTES & (scales.box.row_bytes() - 1);
+        const int byte = threadIdx.x % WARP_SIZE * PIECE_BYTES & (scales.box.row_bytes() - 1);
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            if ((i * WARP_SIZE + lane) * PIECE_BYTES < scales.box_bytes &&
-                pieces[i].row < start.rows)
-                async_copy_or_zeros(
-                    slot + scales.box.permuted(pieces[i].to + number * scales.box_bytes),
-                    start.address + pieces[i].from, byte < start.bytes);
+            async_copy_or_zeros(
+                slot + scales.box.permuted(pieces[i].to + number * scales.box_bytes),
+                start.address + pieces[i].from, byte < start.bytes && pieces[i].row < start.rows);
         return true;
     }
 
@@ -312,7 +311,8 @@ template <int MOST_CHUNKS> class WeightGatherer {
                 uint32_t(row * plane.box.chunk_bytes + byte), within};
     }
 
-    // Each round takes eight rows of each half of the box.
+    // Each round takes eight rows of each half of the box. Rows past the tensor's last get the
+    // box's first.
     template <int CHUNKS>
     DEVICE void gather_lines(const Plane &plane, BoxStart start, uint32_t to) const {
         if constexpr (CHUNKS > 1)
@@ -320,16 +320,18 @@ template <int MOST_CHUNKS> class WeightGatherer {
         const int bytes = start.bytes - threadIdx.x % 8 * PIECE_BYTES,
                   chunk_step = plane.box.rows * LINE_BYTES;
 #pragma unroll 1
-        for (int left = plane.box.rows; left > 0; left -= TILE_ROWS) {
+        for (int row = 0; row < plane.box.rows / 2; row += 8) {
 #pragma unroll
-            for (int chunk = 0; chunk < CHUNKS; chunk++)
+            for (const Copy &line : lines) {
+                const int64_t from =
+                    row + line.row < start.rows ? line.from + row * plane.row_stride : 0;
+                const uint32_t first = to + plane.box.permuted(line.to) + row * LINE_BYTES;
 #pragma unroll
-                for (const Copy &line : lines)
-                    if (line.row < start.rows)
-                        async_copy_or_zeros(to + plane.box.permuted(line.to) + chunk * chunk_step,
-                                            start.address + line.from + chunk * LINE_BYTES,
-                                            chunk * LINE_BYTES < bytes);
-            start.address += 8 * plane.row_stride, start.rows -= 8, to += 8 * LINE_BYTES;
+                for (int chunk = 0; chunk < CHUNKS; chunk++)
+                    async_copy_or_zeros(first + chunk * chunk_step,
+                                        start.address + from + chunk * LINE_BYTES,
+                                        chunk * LINE_BYTES < bytes);
+            }
         }
     }
 
