@@ -5,7 +5,7 @@ import json
 import httpx
 import pytest
 from servers import streamed, user
-from toys import END, TOKENIZER
+from toys import END, TOKENIZER, VOCABULARY
 
 PROMPT = TOKENIZER.encode("Once upon a time").ids
 LETTERS = TOKENIZER.encode("abcdefghijklmnopqrstuvwxyz").ids
@@ -75,7 +75,7 @@ def test_each_prompt_gets_n_answers_which_a_seed_repeats(serve):
 
 
 def test_random_bytes_come_out_as_the_tokenizer_decodes_them(serve, client):
-    api, allowed = serve(), list(range(256))
+    api, allowed = serve(), [*range(256), *range(TOKENIZER.get_vocab_size(), VOCABULARY)]
     for seed in range(8):
         text = through(api, seed=seed, allowed_token_ids=allowed)
         assert text == directly(client, seed=seed, temperature=1, allowed_tokens=allowed)

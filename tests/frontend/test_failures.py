@@ -5,8 +5,10 @@ import json
 import os
 import signal
 import socket
+import threading
 
 import httpx
+import numpy as np
 import openai
 import pytest
 import toys
@@ -14,6 +16,7 @@ from servers import figures, free_port, in_thread, user, wait_until
 
 import decoded
 from decoded import frontend
+from decoded.frontend.served import Prompt
 
 CONTEXT = 1 << 20  # so that an answer lasts for as long as a test needs
 ENDLESS = toys.LLAMA | {"max_position_embeddings": CONTEXT}
@@ -88,6 +91,23 @@ def test_a_removed_or_replaced_model(serve, client, tmp_path):
     other.remove()
     client.add_model(tmp_path / "toy", random=True)
     assert api.completions.create(**SHORT).choices and health(api) == 200
+
+
+def test_one_failure_to_connect_answers_all_who_wait(tmp_path):
+    folder = toys.write_weights(toys.write_folder(tmp_path / "toy"))
+    attempts, all_have_asked = [], threading.Event()
+
+    def connect():
+        if daemon.process.poll() is not None:
+            attempts.append(all_have_asked.wait())
+        return decoded.connect(daemon.url, reconnect=0.1)
+
+    with decoded.Daemon("--backend", "cpu") as daemon:
+        (served,) = frontend.open_models([str(folder)], connect)
+    started = [served.start("", Prompt(np.ones(1, np.int32)), {}) for _ in range(5)]
+    all_have_asked.set()
+    assert all(isinstance(each.exception(), decoded.Disconnected) for each in started)
+    assert len(attempts) == 1
 
 
 def test_the_frontend_outlives_its_daemon(tmp_path):

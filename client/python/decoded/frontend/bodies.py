@@ -40,6 +40,8 @@ T = TypeVar("T")
 # Stopping at the first bad item keeps a long list of them cheap to refuse.
 Items = Annotated[list[T], Field(fail_fast=True)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
+BiasedToken = Annotated[int, Field(ge=0, lt=2**31)]  # a key, and so written as text
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
@@ -119,9 +121,7 @@ class Body(Sampling):
     ] = Field([], max_length=MAX_STOPS)
     stop_token_ids: Items[TokenId] = Field([], max_length=MAX_STOP_TOKENS // 2)
     ignore_eos: bool = False
-    logit_bias: dict[
-        Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]
-    ] = {}
+    logit_bias: dict[BiasedToken, Bias] = Field({}, fail_fast=True)
     allowed_token_ids: Items[TokenId] | None = Field(None, min_length=1)
     response_format: ResponseFormat = ResponseFormat.model_construct(type="text")
 

@@ -83,8 +83,9 @@ class Grammar:
 
     def _check(self, matcher: llguidance.LLMatcher) -> None:
         if matcher.is_error():
-            cause = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])
-            raise ApiError(f"the schema cannot be enforced: {cause[:500]}", self._param)
+            cause = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error())
+            cause = re.split(r"\n *\d+ \| |\n<", cause)[0]  # without the grammar's own text
+            raise ApiError(f"the schema cannot be enforced: {cause.strip()[:500]}", self._param)
 
     def masks(self) -> Masks:
         """For one answer, as Sequence.generate takes it."""

@@ -65,7 +65,8 @@ class Kept:
         except errors.NotFound:  # the model was removed, and has been added again
             self.clear()
             sequence, reused = model.sequence(), 0
-        entry = Entry(owner, sequence, prompt, len(prompt), is_running=True, reused=reused)
+        reused_cache = min(reused, len(prompt) - 1)  # an answer begins with a pass over the last
+        entry = Entry(owner, sequence, prompt, len(prompt), is_running=True, reused=reused_cache)
         found = [shared] if shared >= reused + _WORTH_A_LANDMARK else []
         for length in sorted({*landmarks, *found}) if model.is_recurrent else ():
             if length > (fed := len(entry.sequence)):

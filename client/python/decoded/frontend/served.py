@@ -62,15 +62,27 @@ class ServedModel:
         self.template = load_template(folder, self.vocabulary)
         self.sampling = _default_sampling(folder, self._model)
         self._kept, self._thread = Kept(), ThreadPoolExecutor(1, "decoded")
+        self._last_failure = (0.0, "")  # to connect: its time and its cause
 
-    def _current_model(self) -> Model:
+    def _reconnect(self, asked_at: float) -> Model:
+        """An attempt can take seconds, so its failure holds for all who have waited behind it."""
+        if asked_at < self._last_failure[0]:
+            raise errors.Disconnected(self._last_failure[1])
+        self._kept.clear()
+        self._client.close()
+        try:
+            client = self._connect()
+        except errors.Disconnected as cause:
+            self._last_failure = (time.monotonic(), str(cause))
+            raise
+        model, self._client = self._attach(client), client
+        return model
+
+    def _current_model(self, asked_at: float) -> Model:
         try:
             model = self._client.model(self._model.name)
         except (errors.Disconnected, errors.Expired):
-            self._kept.clear()
-            self._client.close()
-            client = self._connect()
-            model, self._client = self._attach(client), client
+            model = self._reconnect(asked_at)
         if (model.source, model.vocabulary) != (self._model.source, self._model.vocabulary):
             raise SetupError(f"'{model.name}' is now another checkpoint: restart the frontend")
         self._model, self.context = model, model.context
@@ -78,14 +90,16 @@ class ServedModel:
 
     async def check(self) -> None:
         """Raises what a request would, if the daemon or the model is gone."""
-        await asyncio.wrap_future(self._thread.submit(self._current_model))
+        await asyncio.wrap_future(self._thread.submit(self._current_model, time.monotonic()))
 
     def start(self, owner: str, prompt: Prompt, settings: Mapping[str, Any]) -> Future[Run]:
         """`settings` are for Sequence.generate. Every start needs its `end`."""
-        return self._thread.submit(self._start, owner, prompt, settings)
+        return self._thread.submit(self._start, time.monotonic(), owner, prompt, settings)
 
-    def _start(self, owner: str, prompt: Prompt, settings: Mapping[str, Any]) -> Run:
-        model, tokens = self._current_model(), prompt.tokens
+    def _start(
+        self, asked_at: float, owner: str, prompt: Prompt, settings: Mapping[str, Any]
+    ) -> Run:
+        model, tokens = self._current_model(asked_at), prompt.tokens
         if settings.get("prompt_logprobs"):  # the daemon scores only what it reads
             entry = Entry(owner, model.sequence(), tokens, len(tokens), is_running=True)
         else:

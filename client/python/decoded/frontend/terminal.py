@@ -22,7 +22,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not stee
 
 def _show(text: str, is_dim: bool = False) -> None:
     text = _CONTROL.sub("", text)
-    print(f"\x1b[2m{text}\x1b[0m" if is_dim and sys.stdout.isatty() else text, end="", flush=True)
+    if text and is_dim and sys.stdout.isatty():
+        text = f"\x1b[2m{text}\x1b[0m"
+    print(text, end="", flush=True)
 
 
 async def _answer(job: ChatJob) -> Piece:

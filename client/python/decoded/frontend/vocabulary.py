@@ -116,6 +116,8 @@ class Vocabulary:
 
     def bytes_of(self, token: int) -> bytes:
         """A token may hold part of a character. One that only the model has is empty."""
+        if self._tokenizer.id_to_token(token) is None:
+            return b""
         return self._spellings.get(token) or self.for_grammars.decode_bytes([token])
 
     def encode(self, text: str, most: int, add_special: bool = False) -> tokenizers.Encoding | None:
