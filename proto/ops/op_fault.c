@@ -8,7 +8,8 @@
 /* What the values must be. A name means the same in every op. The word has no room for extents. */
 static const char *rule_of(const char *tensor) {
     static const char *const rules[][2] = {
-        {"qo_indptr", OFFSETS "the number of queries in q"},
+        {"qo_indptr", OFFSETS "the number of queries in q; with kv_indptr, a call near the cap on "
+                              "work takes 8 queries a request"},
         {"kv_indptr", OFFSETS "the end of kv_indices, or without it of kv"},
         {"cu_seqlens",
          OFFSETS "the number of tokens, or give a request more drafts than it can hold"},
