@@ -6,9 +6,8 @@ root=$(dirname "$(dirname "$(readlink -f "$0")")")
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 
-mkdir "$stage/decoded"
 cp "$root"/{CMakeLists.txt,pyproject.toml} "$stage"
-cp "$root"/client/python/decoded/{*.py,py.typed} "$stage/decoded"
+tar -C "$root/client/python" --exclude=__pycache__ -c decoded | tar -C "$stage" -x
 cmake --install "$1" --strip --component runtime --prefix "$stage/decoded/native" >/dev/null
 "$root/.venv/bin/uv" build --quiet --wheel --no-build-isolation --python "$root/.venv/bin/python" \
     -C wheel.cmake=false -C wheel.platlib=true -C wheel.packages=decoded -o "$stage/raw" "$stage"
