@@ -17,7 +17,7 @@ MAX_MESSAGES, MAX_TOOLS = 16384, 512
 # Bookkeeping and hints, which leave the answer as it is.
 _HARMLESS = frozenset(
     "user metadata store service_tier safety_identifier prediction prompt_cache_key "
-    "prompt_cache_retention cache_prompt keep_alive request_id".split()
+    "prompt_cache_options prompt_cache_retention cache_prompt keep_alive request_id".split()
 )
 # Fields that we lack, with the value that asks for nothing.
 _NEUTRAL: dict[str, object] = {

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -115,6 +116,7 @@ def _chat(arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that a private daemon is tidied away
+    warnings.formatwarning = lambda message, *_, **__: f"decoded: {message}\n"
     try:
         {"serve": _serve, "chat": _chat}[arguments.command](arguments)
     except ApiError as cause:
