@@ -15,7 +15,8 @@ function(emulated_kernels target)
   set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
   target_compile_definitions(${target} PRIVATE DECODED_HIP_LANGUAGE="tests/emulator/language.cuh")
   target_compile_options(${target} PRIVATE -std=c++17 ${instructions} ${HIP_WARNINGS}
-    -Wno-unknown-pragmas -fno-strict-aliasing -fno-exceptions -fno-plt -fvisibility-inlines-hidden -O1)
+    -Wno-unknown-pragmas -Wno-maybe-uninitialized # it cannot follow a load and its use under one test
+    -fno-strict-aliasing -fno-exceptions -fno-plt -fvisibility-inlines-hidden -O1)
   target_link_libraries(${target} PUBLIC proto emulator)
 endfunction()
 
