@@ -22,7 +22,10 @@ function(conformance_test name)
 endfunction()
 
 conformance_test(harness test_harness)
-conformance_test(cpu decoded-conformance --backend cpu)
+# This runner keeps all tensors in one allocation, within which a sanitizer sees no stray access.
+if(NOT DECODED_SANITIZE)
+  conformance_test(cpu decoded-conformance --backend cpu)
+endif()
 conformance_test(cpu.isolated decoded-conformance --backend cpu --runner isolated --small)
 conformance_test(cuda decoded-conformance --backend cuda)
 if(DECODED_HAVE_HIP)

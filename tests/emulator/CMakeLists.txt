@@ -113,7 +113,8 @@ plant(overrun "k + 8 * OCTETS <= row.length" "k < row.length")
 # ---- Tests ----
 
 add_custom_target(hip_tests DEPENDS decoded_hip decoded_rig_hip decoded decoded-conformance
-  emulated emulated-asan emulated_rig ${programs} planted-barrier planted-layout planted-overrun)
+  decoded_kernels emulated emulated-asan emulated_rig ${programs}
+  planted-barrier planted-layout planted-overrun)
 
 # emulator_test(NAME SETTINGS FOLDER PROGRAM ARGUMENT...)
 function(emulator_test name settings folder program)
