@@ -302,14 +302,26 @@ static void read_section(quantization *settings, json_t *config) {
     add_doubt(settings, config, true, examine(memory, "", config, top_settings, true));
 }
 
+/* A model of several parts has a config within its config for each, such as text_config. */
+static void read_sections(quantization *settings, json_t *config) {
+    const char *key;
+    json_t *value;
+    read_transforms(settings, config);
+    json_object_foreach (config, key, value) {
+        if (!is_one_of(key, "quantization_config compression_config quantization")) {
+            if (has_suffix(key, "_config")) read_sections(settings, value);
+        } else if (json_is_object(value)) {
+            read_section(settings, value);
+        } else if (!is_empty(value)) {
+            add_doubt(settings, NULL, true, doubt_about(&settings->memory, key, value));
+        }
+    }
+}
+
 dcd_code quantization_read(quantization *settings, json_t *config, json_t *modelopt,
                            dcd_error *error) {
-    static const char *const keys[] = {"quantization_config", "compression_config", "quantization"};
     static const setting outer[] = {{"producer quantization", NULL}, {0}};
-    for (size_t i = 0; i < COUNT_OF(keys); i++) {
-        read_section(settings, json_object_get(config, keys[i]));
-        read_section(settings, json_object_get(json_object_get(config, "text_config"), keys[i]));
-    }
+    read_sections(settings, config);
     json_t *inner = json_object_get(modelopt, "quantization");
     read_section(settings, inner ? inner : modelopt);
     if (inner)

@@ -178,8 +178,14 @@ def test_a_setting_that_is_not_understood_refuses_the_layers_that_it_concerns(ch
         config = {"quantization_config": {"quant_method": "compressed-tensors"} | settings}
         (tmp_path / "config.json").write_text(json.dumps(config))
         check(tmp_path, refused, cause)
-    (tmp_path / "config.json").write_text(json.dumps({"text_config": config}))
-    check(tmp_path / "model.safetensors", ["b"], "quant_algo = X")
+    for whole, refused, cause in [
+        ({"text_config": config}, ["b"], "quant_algo = X"),
+        ({"thinker_config": {"llm_config": config}}, ["b"], "quant_algo = X"),
+        ({"transform_config": {"kind": "hadamard"}}, everything, "transform_config.kind"),
+        ({"quantization": "int4"}, everything, "quantization = int4"),
+    ]:
+        (tmp_path / "config.json").write_text(json.dumps(whole))
+        check(tmp_path / "model.safetensors", refused, cause)
     (tmp_path / "config.json").write_text("{")
     check(tmp_path / "model.safetensors", everything, "config.json is not JSON")
     (tmp_path / "config.json").unlink()

@@ -38,7 +38,9 @@ def test_ties_go_to_even_and_zeros_stay(kit):
     assert not kit.get(nvfp4.dequantize(**nvfp4.quantize(kit.put(weight * 0)))).any()
 
 
-@pytest.mark.parametrize("weight", [np.ones((4, 24)), np.ones(16), np.full((1, 16), np.inf)])
+@pytest.mark.parametrize(
+    "weight", [np.ones((4, 24)), np.ones(16), np.full((1, 16), np.inf), np.ones((1, 16), "u1")]
+)
 def test_weights_that_nvfp4_cannot_hold(kit, weight):
     with pytest.raises(decoded.BadArgument, match="weight: got"):
         nvfp4.quantize(kit.put(weight))

@@ -38,6 +38,10 @@ def quantize(weight: Array) -> dict[str, Array]:
         raise errors.BadArgument(
             f"weight: got {list(shape)}, needs [M, K] or [E, M, K] with K a multiple of {_GROUP}"
         )
+    if weight.dtype.itemsize == 1:
+        raise errors.BadArgument(
+            f"weight: got {weight.dtype}, needs 16 bits or more: dequantise it first"
+        )
     values = _arrays.cast(weight.detach() if _arrays.is_torch(weight) else weight, "f32")
     blocks = values.reshape(-1, shape[-2], shape[-1] // _GROUP, _GROUP)
     peaks = xp.amax(abs(blocks), -1)
