@@ -60,12 +60,25 @@ def test_the_programs_the_types_and_one_version_are_there(venv):
     assert not list(venv.glob("lib/*/site-packages/torch"))
 
 
-def test_the_extra_has_all_that_serving_needs(from_wheel, tmp_path):
-    python = from_wheel / "bin/python"
-    command = [python, "-m", "decoded", "chat", "any", "--url", f"ipc://{tmp_path}/none"]
-    assert "decoded[serve]" in subprocess.run(command, capture_output=True, text=True).stderr
+def test_the_extra_chats_with_the_versions_that_pip_picks(from_wheel, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(CHECKOUT / "tests/frontend")
+    import toys
+
+    folder = toys.write_weights(toys.write_folder(tmp_path / "toy"))
+    script = (
+        "import decoded, subprocess, sys\n"
+        "with decoded.Daemon('--backend', 'cpu') as daemon:\n"
+        "    subprocess.run([sys.executable, '-m', 'decoded', *sys.argv[1:], '--url', daemon.url])"
+    )
+    command = [from_wheel / "bin/python", "-c", script, "chat", folder, "--max-tokens", "4"]
+
+    def chat():
+        env = {"PATH": "/usr/bin:/bin"}
+        return subprocess.run(command, input="Hi", capture_output=True, text=True, env=env).stderr
+
+    assert "decoded[serve]" in chat()
     install(from_wheel, f"{next(from_wheel.parent.glob('*.whl'))}[serve]")
-    assert "disconnected" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert "tokens/s" in chat()
     assert not list(from_wheel.glob("lib/*/site-packages/torch"))
 
 
