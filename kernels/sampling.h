@@ -12,7 +12,7 @@ typedef struct sampling {
     float top_p, min_p;
     float presence, frequency, repetition;
     uint32_t flags;
-    bool penalised;
+    int32_t penalised; /* not a bool, whose padding an AMD GPU would copy through scratch */
 } sampling;
 
 FORMAT_FUNCTION bool is_within(float value, float least, float most) {

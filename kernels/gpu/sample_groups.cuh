@@ -87,7 +87,8 @@ template <bool RAW> struct Groups {
         }
     }
 
-    // Calls visit(logit, token) for those groups' logits from `floor` up.
+    // Calls visit(logit, token) for those groups' logits from `floor` up. A floor is finite, and
+    // so leaves out the -inf that fills the last chunk.
     template <class Wanted, class Visit>
     DEVICE void each(uint32_t floor, Wanted wanted, Visit visit) const {
         each_group(floor, wanted, [&](int chunk) {
@@ -96,8 +97,7 @@ template <bool RAW> struct Groups {
             if (!RAW) row.adjust(chunk, values);
 #pragma unroll
             for (int j = 0; j < GROUP; j++)
-                if (float_to_rank(values[j]) >= floor && token_in(chunk, j) < row.vocabulary)
-                    visit(values[j], token_in(chunk, j));
+                if (float_to_rank(values[j]) >= floor) visit(values[j], token_in(chunk, j));
         });
     }
     template <class Visit> DEVICE void each(uint32_t floor, Visit visit) const {

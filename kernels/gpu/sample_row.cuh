@@ -70,8 +70,8 @@ template <class Each> DEVICE uint32_t kth_largest(unsigned k, Each each) {
         if (lane == WARP_SIZE - 1) of_warp[warp] = above;
         __syncthreads();
         above -= own;
-#pragma unroll
-        for (int w = 0; w < WARPS; w++) above += w < warp ? of_warp[w] : 0;
+#pragma unroll 1
+        for (int w = 0; w < warp; w++) above += of_warp[w];
 #pragma unroll
         for (int i = 0; i < OWN; i++) {
             const unsigned count = counts[first - i];
