@@ -101,9 +101,10 @@ static void every_count(trial *t, const format *f) {
 }
 
 /* An expert that nobody names, and the weight of a pick of none, may be NaN. */
-static void odd_picks(trial *t, const format *f, int tokens) {
+static void odd_picks(trial *t, const format *f, int tokens, int width) {
     enum { PICKS = 3, EXPERTS = 5 };
-    op_call call = build_experts(t, f, (problem){tokens, 128, 32, EXPERTS, PICKS, WITH_RESIDUAL});
+    op_call call =
+        build_experts(t, f, (problem){tokens, 4 * width, width, EXPERTS, PICKS, WITH_RESIDUAL});
     const op_tensor ids = call.tensors[EXPERTS_IDS];
     note(t, "every pick names one expert");
     for (int i = 0; i < tokens * PICKS; i++) set_value(ids, i, 3);
@@ -111,13 +112,13 @@ static void odd_picks(trial *t, const format *f, int tokens) {
     check(t, &call);
     note(t, "repeats and gaps, and a padding token");
     for (int i = 0; i < tokens * PICKS; i++) {
-        const bool none = i < PICKS || ref_between(&t->random, 0, 3) == 0;
+        const bool none = i < (tokens > 1 ? PICKS : 1) || ref_between(&t->random, 0, 3) == 0;
         set_value(ids, i,
                   none ? (i % 2 ? -1 : INT32_MIN)
                        : (double)ref_between(&t->random, 1, EXPERTS - 1));
         if (none) set_value(call.tensors[EXPERTS_WEIGHTS], i, NAN);
     }
-    poison(slice(call.tensors[EXPERTS_X], 0, 0, 1));
+    if (tokens > 1) poison(slice(call.tensors[EXPERTS_X], 0, 0, 1));
     check(t, &call);
     note(t, "no picks at all, and no weights");
     call.tensors[EXPERTS_WEIGHTS] = (op_tensor){0};
@@ -141,8 +142,8 @@ static void dense(trial *t, const format *f, int tokens) {
     check(t, &call);
 }
 
-static void index_cases(trial *t, const format *f, int tokens) {
-    const problem p = {tokens, 64, 32, 4, 2, WITH_RESIDUAL};
+static void index_cases(trial *t, const format *f, int tokens, int width) {
+    const problem p = {tokens, 2 * width, width, 4, 2, WITH_RESIDUAL};
     if (begin(t, SMALL, "experts/%s/bad_index/t%d", f->name, tokens)) {
         const op_call call = build_experts(t, f, p);
         check_bad_value(t, &call, EXPERTS_IDS, 0, p.experts);
@@ -165,6 +166,7 @@ static void model_cases(trial *t, const format *f) {
         {"qwen_35b", {8, 2048, 512, 12, 9}},
         {"qwen_35b", {100, 2048, 512, 6, 3}},
         {"deepseek_lite", {4, 2048, 1408, 4, 3}},
+        {"glm_flash", {1, 2048, 1536, 5, 5}},
         {"glm_flash", {33, 2048, 1536, 3, 2}},
         {"many", {1, 128, 64, 513, 11}},
         {"many", {16, 128, 64, 257, 9}},
@@ -183,7 +185,7 @@ SUITE(experts) {
         for (int tokens = 3; tokens <= 35; tokens += 32) {
             const case_size size = tokens == 3 || f == FORMATS ? SMALL : LARGE;
             if (begin(t, size, "experts/%s/odd_picks/t%d", f->name, tokens))
-                odd_picks(t, f, tokens);
+                odd_picks(t, f, tokens, 32);
             if (begin(t, size, "experts/%s/dense/t%d", f->name, tokens)) dense(t, f, tokens);
             for (packing gaps = DENSE; gaps <= SKEWED; gaps++) {
                 if (!begin(t, size, "experts/%s/in_place/%s/t%d", f->name, PACKING_NAMES[gaps],
@@ -192,8 +194,13 @@ SUITE(experts) {
                 t->packing = gaps;
                 check_in_place(t, f, (problem){tokens, 144, 80, 3, 2});
             }
-            if (common) index_cases(t, f, tokens);
+            if (common) index_cases(t, f, tokens, 32);
         }
+        /* One token with rows of whole chunks, which CUDA has a kernel for. */
+        if (begin(t, LARGE, "experts/%s/odd_picks/t1", f->name)) odd_picks(t, f, 1, 256);
+        if (begin(t, LARGE, "experts/%s/dense/t1", f->name))
+            check_experts(t, f, (problem){1, 512, 768, 3});
+        if (common) index_cases(t, f, 1, 256);
         if (common) model_cases(t, f);
     }
     if (begin(t, SMALL, "experts/batch_of_0"))

@@ -294,6 +294,7 @@ SUITE(gemv) {
             token_counts(t, kind, 96, 16384);
         if (begin(t, LARGE, "%s/tokens_1_to_16/2200x1024", kind->name))
             token_counts(t, kind, 2200, 1024);
+        if (begin(t, LARGE, "%s/tokens_1_to_16/75x768", kind->name)) token_counts(t, kind, 75, 768);
         if (begin(t, LARGE, "%s/sum_beyond_f16_before_alpha", kind->name)) sum_beyond_f16(t, kind);
         if (kind->x == DCD_BF16 && begin(t, SMALL, "%s/extreme_activations", kind->name))
             extreme_activations(t, kind);

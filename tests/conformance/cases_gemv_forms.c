@@ -2,6 +2,8 @@
  * width of `out`, and KIND/model/NAME/nN. */
 #include "tests/conformance/gemv_problem.h"
 
+#include <math.h>
+
 static const char *const FORMS[] = {"none",     "norm",          "swiglu",          "norm_swiglu",
                                     "residual", "norm_residual", "swiglu_residual", "all"};
 static const int TOKENS[] = {1, 2, 7, 8, 9, 16, 17, 33, 64, 100, 512};
@@ -26,11 +28,11 @@ static void every_count(trial *t, const gemv_kind *kind, int form) {
 }
 
 /* With all that a plain GEMV can have: experts, none and a bad one, alpha for each row, a bias. */
-static void with_everything(trial *t, const gemv_kind *kind, int form, int n) {
-    enum { M = 40, K = 272, EXPERTS = 3 };
+static void with_everything(trial *t, const gemv_kind *kind, int form, int k, int n) {
+    enum { M = 40, EXPERTS = 3 };
     op_call call =
-        build_gemv(t, kind, (gemv_problem){M, K, n, EXPERTS, 4, .shared_x = n > 8, .form = form});
-    const double alpha = usual_alpha(kind, K) / 4;
+        build_gemv(t, kind, (gemv_problem){M, k, n, EXPERTS, 4, .shared_x = n > 8, .form = form});
+    const double alpha = usual_alpha(kind, k) / 4;
     call.tensors[GEMV_ALPHA] =
         uniform(t, DCD_F32, SHAPE(EXPERTS, (int64_t)2 * M), alpha / 2, 2 * alpha);
     call.tensors[GEMV_BIAS] = normal(t, DCD_BF16, SHAPE(EXPERTS, (int64_t)2 * M), 1);
@@ -65,6 +67,35 @@ static void by_head(trial *t, const gemv_kind *kind, int n, int m, int k) {
         layout->strides[1] = HEADS * layout->shape[2];
     }
     check(t, &call);
+}
+
+/* One token with rows of whole chunks, which CUDA has a kernel for. */
+static void single_token(trial *t, const gemv_kind *kind, int all) {
+    static const gemv_problem problems[] = {
+        {77, 256},    {1, 768},         {1031, 1280},     {40, 9216},
+        {20011, 256}, {300, 512, 1, 7}, {8, 256, 1, 120},
+    };
+    for (size_t i = 0; i < COUNT_OF(problems); i++) {
+        gemv_problem p = problems[i];
+        if (!begin(t, i < 2 ? SMALL : LARGE, "%s/single/%dx%d", kind->name, p.m, p.k)) continue;
+        p.n = 1;
+        for (int turn = 0; turn < 3; turn++) {
+            p.form = turn == 0 ? all : turn == 1 ? all & ~WITH_SWIGLU : WITH_RESIDUAL;
+            p.out = turn == 1 ? DCD_F32 : DCD_NO_DTYPE;
+            t->packing = turn == 2 ? PADDED : DENSE;
+            check_gemv(t, kind, p);
+        }
+    }
+    if (begin(t, SMALL, "%s/single/everything", kind->name)) with_everything(t, kind, all, 512, 1);
+    if (kind->x != DCD_BF16 || !begin(t, SMALL, "%s/single/extreme_activations", kind->name))
+        return;
+    op_call call =
+        build_gemv(t, kind, (gemv_problem){32, 1024, 1, .out = DCD_F32, .form = WITH_RESIDUAL});
+    ref_fill_bytes(&t->random, &call.tensors[GEMV_RESIDUAL], 0, 0);
+    for (int power = -1; power <= 1; power++) {
+        ref_fill_normal(&t->random, &call.tensors[GEMV_X], pow(1e20, power));
+        check(t, &call);
+    }
 }
 
 static void model_widths(trial *t, const gemv_kind *kind) {
@@ -105,8 +136,9 @@ SUITE(gemv_forms) {
                            PACKING_NAMES[gaps], n))
                     continue;
                 t->packing = gaps;
-                with_everything(t, kind, all, n);
+                with_everything(t, kind, all, 272, n);
             }
+        single_token(t, kind, all);
         if (kind->x != DCD_BF16) continue;
         for (int n = 4; n <= 40; n += 36) {
             if (begin(t, SMALL, "%s/fused/zeros_and_nan/n%d", kind->name, n))

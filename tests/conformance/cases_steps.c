@@ -70,14 +70,39 @@ static void linear_attention_layer(trial *t, int64_t key_heads, int64_t hidden) 
 }
 
 /* Each reads what the one before wrote, under the same plan. */
-static void chained_projections(trial *t, op_id op) {
-    enum { SIZE = 512 };
+static void chained_projections(trial *t, op_id op, int tokens, int size) {
     op_call calls[6];
-    op_tensor x = normal(t, DCD_BF16, SHAPE(2, SIZE), 1);
+    op_tensor x = normal(t, DCD_BF16, SHAPE(tokens, size), 1);
     for (size_t i = 0; i < COUNT_OF(calls); i++) {
-        calls[i] = projection(t, op, x, SIZE);
+        calls[i] = projection(t, op, x, size);
         x = calls[i].tensors[GEMV_OUT];
     }
+    check_step(t, calls, COUNT_OF(calls), -1, 0);
+}
+
+/* What a back end may launch together: two projections of one token, and its route and experts.
+ * With a negative `live` the token is padding. */
+static void single_token_layer(trial *t, int64_t hidden, int64_t experts, int top_k, int32_t live) {
+    enum { WIDTH = 256 };
+    const op_tensor x = normal(t, DCD_BF16, SHAPE(1, hidden), 1);
+    const op_call wide = projection(t, OP_NVFP4_GEMV, x, 3 * hidden);
+    op_call router = projection(t, OP_GEMV, x, experts + 1), route = new_call(OP_ROUTE);
+    route.tensors[ROUTE_SCORES] = router.tensors[GEMV_OUT] =
+        blank(t, DCD_F32, SHAPE(1, experts + 1));
+    route.tensors[ROUTE_LIVE] = indices(t, SHAPE(1), &live);
+    route.options[ROUTE_TOP_K] = top_k;
+    route.options[ROUTE_NORMALIZE] = route.options[ROUTE_SHARED] =
+        route.options[ROUTE_SHARED_GATE] = 1;
+    add_outputs(t, &route);
+    op_call mixture = new_call(OP_EXPERTS);
+    op_tensor *tensors = mixture.tensors;
+    tensors[EXPERTS_X] = tensors[EXPERTS_RESIDUAL] = tensors[EXPERTS_OUT] = x;
+    tensors[EXPERTS_IDS] = route.tensors[ROUTE_IDS];
+    tensors[EXPERTS_WEIGHTS] = route.tensors[ROUTE_WEIGHTS];
+    tensors[EXPERTS_W_UP] =
+        normal(t, DCD_BF16, SHAPE(experts + 1, (int64_t)2 * WIDTH, hidden), 0.1);
+    tensors[EXPERTS_W_DOWN] = normal(t, DCD_BF16, SHAPE(experts + 1, hidden, WIDTH), 0.1);
+    const op_call calls[] = {wide, router, route, mixture, router, route, mixture};
     check_step(t, calls, COUNT_OF(calls), -1, 0);
 }
 
@@ -145,8 +170,14 @@ SUITE(step) {
     if (begin(t, SMALL, "step/linear_attention_layer/small")) linear_attention_layer(t, 1, 128);
     if (begin(t, LARGE, "step/linear_attention_layer/qwen3_next"))
         linear_attention_layer(t, 16, 2048);
-    for (op_id op = OP_NVFP4_GEMV; op <= OP_GEMV; op++)
-        if (begin(t, SMALL, "%s/bf16/chained", op_table[op].name)) chained_projections(t, op);
+    for (op_id op = OP_NVFP4_GEMV; op <= OP_GEMV; op++) {
+        if (begin(t, SMALL, "%s/bf16/chained", op_table[op].name))
+            chained_projections(t, op, 2, 512);
+        if (begin(t, LARGE, "step/single/chained/%s", op_table[op].name))
+            chained_projections(t, op, 1, 2048);
+    }
+    if (begin(t, SMALL, "step/single/experts/small")) single_token_layer(t, 256, 5, 2, -1);
+    if (begin(t, LARGE, "step/single/experts/large")) single_token_layer(t, 512, 80, 8, 0);
     for (int heads = 16; heads <= 64; heads *= 4)
         if (begin(t, heads == 16 ? SMALL : LARGE, "mla_decode/fp8/in_a_row_with_an_offender/h%d",
                   heads))
