@@ -63,6 +63,7 @@ def named(kernels, *parts):
 def designs(chip):
     """The kernels that multiply, each with its formats, its copy and its product."""
     bulk, tensor = ("LDGSTS", "LDGSTS") if chip.startswith("sm_8") else ("UBLKCP", "UTMALDG")
+    yield "multiply_single", WEIGHTS[::2], {bulk, "HMMA"}
     yield "multiply_few", WEIGHTS, {tensor, "HMMA"}
     yield "multiply_many", WEIGHTS, {tensor, "HGMMA" if chip == HOPPER else "HMMA"}
     yield "sum_experts", WEIGHTS, {tensor, "HMMA"}

@@ -239,8 +239,8 @@ DEVICE void load_alphas(const Job &job, const Picked &picked, int tile, float *a
     }
 }
 
-template <Format FORMAT, int GROUPS>
-__global__ void __launch_bounds__(few::THREADS, HAS_WGMMA ? 2 / GROUPS : 1)
+template <Format FORMAT, int GROUPS, bool ROOMY = false>
+__global__ void __launch_bounds__(few::THREADS, few::blocks_of_sm(GROUPS, ROOMY))
     sum_experts(const __grid_constant__ Job job) {
     using W = Quarter<__nv_bfloat16, FORMAT>;
     extern __shared__ __align__(BOX_ALIGN) char shared[];

@@ -11,6 +11,7 @@ namespace gemv {
 namespace {
 
 struct Choice {
+    single::Card card;
     few::Cut few_up;
     int leading_bytes;
     down::Cut few_down;
@@ -71,16 +72,73 @@ dcd_code launch_dependent(Kernel kernel, LaunchShape shape, const Parameters &pa
     return launch_kernel(kernel, shape, context->stream, error, parameters);
 }
 
+// ---- A single token ----
+
+struct Halves {
+    single::Grid up, down;
+};
+
+// The first half holds the second back until the picks are there, which may then start early.
+// False if the kernel cannot take both.
+bool cut_single(const single::Card &card, const experts_args &args, const op_context *context,
+                Halves &halves) {
+    const experts_shape &s = args.shape;
+    const operand hidden = {
+        static_cast<char *>(context->workspace), {2 * int64_t{s.width}}, DCD_BF16};
+    single::Job &up = halves.up.launch.job = single::describe(up_of(s), args.w_up, args.w_up_scale);
+    up.x = stacked(args.x);
+    up.norm_weight = args.norm_weight.data;
+    up.norm = describe_norm(up_of(s), args.norm_weight, args.norm_eps, args.norm_offset);
+    up.y = {args.up_alpha, {}, {}, hidden, s.width, true};
+    up.holds_next = halves.up.leads = true;
+    single::Job &down = halves.down.launch.job =
+        single::describe(down_of(s), args.w_down, args.w_down_scale, true);
+    down.x = hidden;
+    down.y = {args.down_alpha, {}, stacked(args.residual), stacked(args.out), s.hidden};
+    down.early = true;
+    up.picks = down.picks = picks_of(args, 1, context->fault);
+    return s.picks && single::cut(card, halves.up) && single::cut(card, halves.down);
+}
+
+dcd_code launch_single(const single::Card &card, const Halves &halves, const op_context *context,
+                       dcd_error *error) {
+    TRY(single::launch(card, halves.up, context->stream, error));
+    return single::launch(card, halves.down, context->stream, error);
+}
+
+// Whether the first half can choose the picks itself.
+bool takes_route(const planned_call &route, const planned_call &experts) {
+    const route_args &from = route.checked.args.route;
+    const experts_args &to = experts.checked.args.experts;
+    const int picks = from.shape.top_k + from.shape.shared;
+    const auto misses_x = [&](const operand &written) {
+        return written.data >= to.x.data + 2 * int64_t{to.shape.hidden} ||
+               written.data + 4 * picks <= to.x.data;
+    };
+    const auto is_constant = [](const planned_call &call, int tensor, const operand &given) {
+        return !given.data || call.context.constants >> tensor & 1;
+    };
+    return from.tokens == 1 && from.shape.experts <= single::THREADS &&
+           from.shape.experts + from.shape.shared <= to.shape.experts && picks == to.shape.picks &&
+           from.expert_ids.data == to.expert_ids.data && misses_x(from.expert_ids) &&
+           misses_x(from.expert_weights) && is_constant(route, ROUTE_BIAS, from.bias) &&
+           is_constant(experts, EXPERTS_NORM_WEIGHT, to.norm_weight) &&
+           is_constant(experts, EXPERTS_W_UP, to.w_up) &&
+           is_constant(experts, EXPERTS_W_UP_SCALE, to.w_up_scale) &&
+           is_constant(experts, EXPERTS_UP_ALPHA, to.up_alpha);
+}
+
 // ---- Few tokens ----
 
 using DownKernel = void (*)(down::Job);
 
-DownKernel down_kernel(const experts_shape &s) {
-    return with_format<__nv_bfloat16>(
-        down_of(s).format(), [tokens = s.tokens](auto chosen) -> DownKernel {
-            constexpr Format FORMAT = decltype(chosen)::value;
-            return tokens <= OCTET ? down::sum_experts<FORMAT, 1> : down::sum_experts<FORMAT, 2>;
-        });
+DownKernel down_kernel(const experts_shape &s, const down::Cut &cut) {
+    return with_format<__nv_bfloat16>(down_of(s).format(), [&](auto chosen) -> DownKernel {
+        constexpr Format FORMAT = decltype(chosen)::value;
+        if (s.tokens > OCTET) return down::sum_experts<FORMAT, 2>;
+        return cut.follows ? down::sum_experts<FORMAT, 1>
+                           : down::sum_experts<FORMAT, 1, FORMAT == Format::NVFP4>;
+    });
 }
 
 operand take_hidden(Workspace &workspace, const experts_shape &s) {
@@ -130,7 +188,9 @@ down::Cut cut_down(const device_info *device, const experts_shape &s, bool follo
 dcd_code plan_few(const device_info *device, const experts_shape &s, Choice &choice,
                   Workspace &workspace, dcd_error *error) {
     take_hidden(workspace, s);
-    TRY(prepare_kernel(down_kernel(s), device, error));
+    TRY(single::plan(device, up_of(s), false, &choice.card, error));
+    if (choice.card.processors) TRY(single::plan(device, down_of(s), true, &choice.card, error));
+
     few::Cuts cuts;
     TRY(few::plan(device, up_of(s), routing_of(s), &cuts, error));
     choice.few_up = cuts.beside;
@@ -139,7 +199,7 @@ dcd_code plan_few(const device_info *device, const experts_shape &s, Choice &cho
     down::Cut &down = choice.few_down = cut_down(device, s, true);
     if (!cuts.leading_bytes || s.tokens > OCTET || down.w_ring.slots < 3 || down.x_ring.slots < 2)
         down = cut_down(device, s, false);
-    return DCD_OK;
+    return prepare_kernel(down_kernel(s, down), device, error);
 }
 
 dcd_code launch_few(const Choice &choice, const experts_args &args, const op_context *context,
@@ -173,7 +233,7 @@ dcd_code launch_few(const Choice &choice, const experts_args &args, const op_con
         s.hidden / TILE_ROWS,
         {args.down_alpha, {}, stacked(args.residual), stacked(args.out), s.hidden},
         picks};
-    return launch_dependent(down_kernel(s),
+    return launch_dependent(down_kernel(s, cut),
                             {dim3(cut.blocks), dim3(few::THREADS), size_t(cut.shared_bytes)}, down,
                             context, error);
 }
@@ -287,6 +347,8 @@ dcd_code launch(const op_plan *plan, const op_args *op, const op_context *contex
                 dcd_error *error) {
     const experts_args &args = op->experts;
     const Choice choice = load_choice<Choice>(plan);
+    if (Halves halves = {}; cut_single(choice.card, args, context, halves))
+        return launch_single(choice.card, halves, context, error);
     if (is_few(args.shape)) return launch_few(choice, args, context, error);
     for (int first = 0; first < args.shape.tokens; first += part_tokens(args.shape))
         TRY(launch_part(choice, args, first, context, error));
@@ -294,6 +356,18 @@ dcd_code launch(const op_plan *plan, const op_args *op, const op_context *contex
 }
 
 } // namespace
+
+dcd_code join_experts(const planned_call *calls, int *joined, dcd_error *error) {
+    const single::Card card = load_choice<Choice>(&calls[1].plan).card;
+    Halves halves = {};
+    halves.up.launch.route = calls[0].checked.args.route;
+    if (!takes_route(calls[0], calls[1]) ||
+        !cut_single(card, calls[1].checked.args.experts, &calls[1].context, halves))
+        return DCD_OK;
+    *joined = 2;
+    return launch_single(card, halves, &calls[1].context, error);
+}
+
 } // namespace gemv
 
 VENDOR_KERNEL(experts, gemv::plan, gemv::launch);

@@ -114,7 +114,7 @@ Feed describe_weights(const Product &p, const SlotShape &slot, int matrices, con
         p.format() == Format::NVFP4
             ? describe_plane(scale, slot.more, PIECE_BYTES, p.k / GEMV_GROUP, rows, blocked)
             : describe_plane(scale, slot.more, sizeof(float), p.chunks() * sizeof(float), rows);
-    scales.row_shift = p.scale_rows == GEMV_BLOCK ? 7 : 0;
+    scales.row_shift = p.scale_shift();
     values.gated = scales.gated = p.gated;
     return feed_of(values, scales, slot.axes, matrices);
 }

@@ -24,6 +24,7 @@ struct Product {
         return w_dtype == DCD_F16 ? Format::F16 : Format::BF16;
     }
     bool in_bf16() const { return x_dtype == DCD_BF16; }
+    int scale_shift() const { return scale_rows == GEMV_BLOCK ? 7 : 0; }
     int chunks() const { return (k - 1) / chunk_values(format()) + 1; }
     int tiles() const { return (m - 1) / TILE_ROWS + 1; }
     int64_t padded_k() const { return int64_t{chunks()} * chunk_values(format()); }
@@ -47,9 +48,9 @@ Feed describe_tokens(const Product &p, const SlotShape &slot, const operand &x, 
 // Before either.
 dcd_code prepare_feeds(dcd_error *error);
 
-inline bool is_aligned(const operand &tensor) {
+inline bool is_aligned(const operand &tensor, int bytes = PIECE_BYTES) {
     return (reinterpret_cast<uintptr_t>(tensor.data) | tensor.stride[0] | tensor.stride[1]) %
-               PIECE_BYTES ==
+               bytes ==
            0;
 }
 

@@ -122,10 +122,10 @@ class Slots {
 
     // Barriers are aligned to their size, so a barrier's address tells its slot's number.
     DEVICE void advance() {
-        const bool wraps = barrier % sizeof(Barriers) == (shape.slots - 1) * sizeof(Mbarrier);
-        slot += wraps ? (1 - shape.slots) * shape.slot_bytes : shape.slot_bytes;
-        barrier = wraps ? barrier & -sizeof(Barriers) : barrier + sizeof(Mbarrier);
-        parity ^= wraps;
+        constexpr uint32_t STEP = sizeof(Mbarrier), ALL = sizeof(Barriers);
+        slot += shape.slot_bytes, barrier += STEP;
+        if (barrier % ALL != shape.slots * STEP) return;
+        slot -= shape.slots * shape.slot_bytes, barrier -= barrier % ALL, parity ^= 1;
     }
     // By a converged warp whose loads from the slot have ended: see RingBarriers::release.
     DEVICE void release() { empty().arrive_if(threadIdx.x % WARP_SIZE == 0), advance(); }

@@ -11,19 +11,22 @@ using Kernel = void (*)(Job);
 
 constexpr int X_BYTES_AHEAD = 48 << 10;
 
-template <class Half, Format FORMAT, bool NVFP4_X = false> Kernel kernel_of(int tokens) {
-    return tokens <= OCTET ? multiply_few<Half, FORMAT, NVFP4_X, 1>
-                           : multiply_few<Half, FORMAT, NVFP4_X, 2>;
+template <class Half, Format FORMAT, bool NVFP4_X = false>
+Kernel kernel_of(int tokens, bool roomy) {
+    if (tokens > OCTET) return multiply_few<Half, FORMAT, NVFP4_X, 2>;
+    return roomy ? multiply_few<Half, FORMAT, NVFP4_X, 1, FORMAT == Format::NVFP4>
+                 : multiply_few<Half, FORMAT, NVFP4_X, 1>;
 }
 
-template <class Half> Kernel kernel_in(const Product &p) {
-    return with_format<Half>(
-        p.format(), [&](auto format) { return kernel_of<Half, decltype(format)::value>(p.n); });
+template <class Half> Kernel kernel_in(const Product &p, bool roomy) {
+    return with_format<Half>(p.format(), [&](auto format) {
+        return kernel_of<Half, decltype(format)::value>(p.n, roomy);
+    });
 }
 
-Kernel kernel_for(const Product &p) {
-    if (p.x_dtype == DCD_E2M1) return kernel_of<__half, Format::NVFP4, true>(p.n);
-    return p.in_bf16() ? kernel_in<__nv_bfloat16>(p) : kernel_in<__half>(p);
+Kernel kernel_for(const Product &p, const Cut &cut) {
+    if (p.x_dtype == DCD_E2M1) return kernel_of<__half, Format::NVFP4, true>(p.n, cut.roomy);
+    return p.in_bf16() ? kernel_in<__nv_bfloat16>(p, cut.roomy) : kernel_in<__half>(p, cut.roomy);
 }
 
 // This fixes the order of the sums, so it may look at nothing but K and the weights' type.
@@ -89,19 +92,20 @@ dcd_code plan(const device_info *device, const Product &p, Routing routing, Cuts
     // With fewer slots in flight the first one comes sooner, which pays in a short call.
     const bool brief = p.n <= 2 && int64_t{cut.strips} * p.l * cut.steps <= 8 * cut.blocks;
     cuts->alone = share_memory(p, cut, device->shared_bytes, brief ? 3 : 4);
-    cuts->beside = cuts->alone;
-    if (p.n <= OCTET && cuda_chip.wgmma) {
-        // Widening NVFP4 takes longer than loading it, unless each scheduler has four warps.
-        const int64_t run = int64_t{cut.strips} * p.l / cut.blocks;
-        if (p.format() == Format::NVFP4 && run >= 3 && run * cut.steps >= 20) cut.blocks *= 2;
-        cuts->beside = share_memory(p, cut, half_of_shared(device) - BOX_ALIGN, 6);
-        if (cut.blocks > cuts->alone.blocks) cuts->alone = cuts->beside;
-    }
-    cuts->leading_bytes = cut.blocks > device->processors || !cuda_chip.wgmma
-                              ? 0
-                              : half_of_shared(device) + BOX_ALIGN;
+    cuts->alone.roomy = p.format() == Format::NVFP4;
+    // Widening NVFP4 takes longer than loading it, so a long call gains nothing from an early
+    // start.
+    const int64_t run = int64_t{cut.strips} * p.l / cut.blocks;
+    const bool widens_long = cuts->alone.roomy && run >= 3 && run * cut.steps >= 20;
+    const bool shares = p.n <= OCTET && cuda_chip.wgmma && !widens_long;
+    cuts->beside =
+        shares ? share_memory(p, cut, half_of_shared(device) - BOX_ALIGN, 6) : cuts->alone;
+    cuts->leading_bytes = cuda_chip.wgmma && !widens_long && cut.blocks == device->processors
+                              ? half_of_shared(device) + BOX_ALIGN
+                              : 0;
     TRY(prepare_feeds(error));
-    return prepare_kernel(kernel_for(p), device, error);
+    TRY(prepare_kernel(kernel_for(p, cuts->beside), device, error));
+    return prepare_kernel(kernel_for(p, cuts->alone), device, error);
 }
 
 dcd_code launch(const Product &p, Job job, int least_bytes, backend_stream *stream,
@@ -116,7 +120,7 @@ dcd_code launch(const Product &p, Job job, int least_bytes, backend_stream *stre
     LaunchShape shape = {dim3(blocks), dim3(THREADS),
                          size_t(std::max(job.cut.shared_bytes, least_bytes))};
     shape.dependent = true;
-    return launch_kernel(kernel_for(p), shape, stream, error, job);
+    return launch_kernel(kernel_for(p, job.cut), shape, stream, error, job);
 }
 
 } // namespace gemv::few

@@ -18,6 +18,12 @@ namespace gemv::few {
 constexpr int W_WARP = MATH_WARPS, X_WARP = W_WARP + 1, THREADS = (X_WARP + 1) * WARP_SIZE;
 constexpr int MATH_BARRIER = 1, ROUTED_BARRIER = 2;
 
+// Two blocks fit an SM, so that a kernel can fill its ring while the one before it still works. But
+// NVFP4 is widened faster by a `roomy` block, which has the registers to itself.
+constexpr int blocks_of_sm(int groups, bool roomy) {
+    return HAS_WGMMA && groups == 1 && !roomy ? 2 : 1;
+}
+
 DEVICE void await_inputs(const Job &job) {
     if (!job.independent) wait_for_previous_grid();
 }
@@ -342,10 +348,9 @@ DEVICE void multiply_block(const Job &job, Panel panel, Control &control, int wa
     }
 }
 
-// GROUPS is N / 8, rounded up. With one, two blocks fit an SM, so that a kernel can fill its ring
-// while the one before it still works.
-template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS>
-__global__ void __launch_bounds__(THREADS, HAS_WGMMA ? 2 / GROUPS : 1)
+// GROUPS is N / 8, rounded up.
+template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS, bool ROOMY = false>
+__global__ void __launch_bounds__(THREADS, blocks_of_sm(GROUPS, ROOMY))
     multiply_few(const __grid_constant__ Job job) {
     extern __shared__ __align__(BOX_ALIGN) char shared[];
     Control &control = *reinterpret_cast<Control *>(shared);

@@ -167,12 +167,15 @@ template <class HalfType, Format FORMAT> struct Quarter {
         const int row = tile * (gated ? TILE_ROWS / 2 : TILE_ROWS) + threadIdx.x % WARP_SIZE / 4;
         const int gap = gated ? feed.values.box.rows / 2 : TILE_ROWS / 2;
         const RowPlace upper = One::place(feed, chunk, row, box);
+        const uint32_t lower_scales = One::place(feed, chunk, row + gap, box).scales;
         return {upper,
-                {upper.values + gap * LINE_BYTES, One::place(feed, chunk, row + gap, box).scales}};
+                {upper.values + gap * LINE_BYTES,
+                 FORMAT >= Format::E4M3_BLOCKS ? kept(lower_scales) : 0}};
     }
 
     One upper, lower;
 
+    DEVICE Quarter(const One &upper, const One &lower) : upper(upper), lower(lower) {}
     DEVICE Quarter(uint32_t slot, const Place &at) : upper(slot, at.upper), lower(slot, at.lower) {}
 
     // The operands of an octet's two steps.

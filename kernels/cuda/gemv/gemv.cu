@@ -25,9 +25,8 @@ Outputs outputs_of(const gemv_args &args) {
 }
 
 Picks ids_of(const gemv_args &args, uint64_t *fault) {
-    Picks ids = {args.expert_ids, {}, 1, args.shape.l, args.shape.experts, GEMV_EXPERT_IDS, fault};
-    ids.ids.stride[0] = sizeof(int);
-    return ids;
+    const gemv_shape &s = args.shape;
+    return {args.expert_ids, {}, s.l, s.l, s.experts, GEMV_EXPERT_IDS, fault};
 }
 
 bool may_start_early(const gemv_args &args, const op_context *context) {
@@ -35,6 +34,25 @@ bool may_start_early(const gemv_args &args, const op_context *context) {
                             (args.alpha.data ? 1U << GEMV_ALPHA : 0) |
                             (args.bias.data ? 1U << GEMV_BIAS : 0);
     return !args.shape.routed && (context->constants & needed) == needed;
+}
+
+// ---- A single token ----
+
+// False if the kernel cannot take it. The plain forms keep the bits that they have among more
+// tokens, so they are not rescaled.
+bool describe_single(const gemv_args &args, const op_context *context, single::Job &job) {
+    const gemv_shape &shape = args.shape;
+    const Product product = product_of(shape);
+    job = single::describe(product, args.w, args.w_scale);
+    job.x = args.x;
+    job.x_scale = args.x_scale;
+    job.norm_weight = args.norm_weight.data;
+    job.norm = describe_norm(product, args.norm_weight, args.norm_eps, args.norm_offset);
+    job.y = outputs_of(args);
+    job.picks = ids_of(args, context->fault);
+    job.early = may_start_early(args, context) &&
+                (!shape.normed || context->constants >> GEMV_NORM_WEIGHT & 1);
+    return !shape.blocked && (gemv_is_fused(&shape) || !single::rescales(product.format()));
 }
 
 // ---- Few tokens ----
@@ -185,6 +203,7 @@ dcd_code launch_part(const many::Cut &cut, const gemv_args &args, int first_l, i
 // ---- The op ----
 
 struct Choice {
+    single::Card card;
     few::Cuts few;
     many::Cut many;
 };
@@ -193,6 +212,7 @@ dcd_code plan(const device_info *device, const op_shape *op, op_plan *plan, dcd_
     const gemv_shape &shape = op->gemv;
     Choice choice = {};
     Workspace workspace;
+    TRY(single::plan(device, product_of(shape), false, &choice.card, error));
     if (shape.n <= few::MOST_TOKENS) {
         TRY(few::plan(device, product_of(shape), routing_of(shape), &choice.few, error));
     } else if (is_sliced(device, shape)) {
@@ -219,6 +239,10 @@ dcd_code launch(const op_plan *plan, const op_args *op, const op_context *contex
                 dcd_error *error) {
     const gemv_args &args = op->gemv;
     const Choice choice = load_choice<Choice>(plan);
+    single::Grid grid = {};
+    grid.leads = context->constants;
+    if (describe_single(args, context, grid.launch.job) && single::cut(choice.card, grid))
+        return single::launch(choice.card, grid, context->stream, error);
     if (args.shape.n <= few::MOST_TOKENS) return launch_few(choice.few, args, context, error);
     if (!choice.many.blocks) return launch_sliced(choice.few, args, context, error);
     const Product part = largest_part(args.shape);
@@ -230,21 +254,46 @@ dcd_code launch(const op_plan *plan, const op_args *op, const op_context *contex
 
 // ---- Two calls in a row ----
 
+// Each call's grid, if the kernel for a single token takes it.
+bool cut_single(const planned_call &call, single::Grid &grid) {
+    return describe_single(call.checked.args.gemv, &call.context, grid.launch.job) &&
+           single::cut(load_choice<Choice>(&call.plan).card, grid);
+}
+
+// Independent ones share a launch, and its SMs.
+dcd_code join_singles(const planned_call *calls, single::Grid (&grids)[2], int *joined,
+                      dcd_error *error) {
+    const single::Card card = load_choice<Choice>(&calls->plan).card;
+    single::Grid both = grids[0];
+    both.launch.beside = grids[1].launch.job;
+    both.leads = grids[0].leads = true;
+    if (calls[1].independent && single::cut(card, both)) {
+        *joined = 2;
+        return single::launch(card, both, calls->context.stream, error);
+    }
+    if (grids[0].is_light()) return DCD_OK;
+    *joined = 2;
+    TRY(single::launch(card, grids[0], calls->context.stream, error));
+    return single::launch(card, grids[1], calls->context.stream, error);
+}
+
 bool fits_a_pair(const planned_call &call) {
-    const op_checked &checked = call.checked;
-    return !checked.empty && op_is_gemv(checked.op) && checked.args.gemv.shape.n <= OCTET &&
-           load_choice<Choice>(&call.plan).few.leading_bytes &&
-           may_start_early(checked.args.gemv, &call.context);
+    const gemv_args &args = call.checked.args.gemv;
+    return args.shape.n <= OCTET && load_choice<Choice>(&call.plan).few.leading_bytes &&
+           may_start_early(args, &call.context);
 }
 
 } // namespace
-} // namespace gemv
 
 // The second of two GEMVs starts beside the first. A small one that is independent, such as another
 // projection of the same input, also works beside it.
-dcd_code vendor_join(const planned_call *calls, int count, int *joined, dcd_error *error) {
-    using namespace gemv;
-    if (count < 2 || !fits_a_pair(calls[0]) || !fits_a_pair(calls[1])) return DCD_OK;
+dcd_code join_products(const planned_call *calls, int *joined, dcd_error *error) {
+    single::Grid grids[2] = {};
+    const bool first_single = cut_single(calls[0], grids[0]),
+               second_single = cut_single(calls[1], grids[1]);
+    if (first_single && second_single) return join_singles(calls, grids, joined, error);
+    if (first_single || second_single || !fits_a_pair(calls[0]) || !fits_a_pair(calls[1]))
+        return DCD_OK;
     const bool independent =
         calls[1].independent && calls[1].checked.bytes < calls[0].checked.bytes / 8;
     for (int i = 0; i < 2; i++)
@@ -253,5 +302,7 @@ dcd_code vendor_join(const planned_call *calls, int count, int *joined, dcd_erro
     *joined = 2;
     return DCD_OK;
 }
+
+} // namespace gemv
 
 VENDOR_KERNEL(gemv, gemv::plan, gemv::launch);

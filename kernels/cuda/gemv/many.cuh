@@ -224,7 +224,6 @@ DEVICE void store_values(dcd_dtype dtype, char *row, uint32_t column, const Octe
 }
 
 // One token's 16 sums of a tile, which `scale` multiplies.
-template <class Half>
 DEVICE void finish_token(const Job &job, const Piece &piece, int tile, int token, const float *sums,
                          float scale) {
     const Outputs &y = job.y;
@@ -264,12 +263,7 @@ DEVICE void finish_token(const Job &job, const Piece &piece, int tile, int token
 #pragma unroll
             for (int i = 0; i < OCTET; i++) octet.value[i] += more.value[i];
         }
-        if (y.arranged)
-            job.next.store(token, Order(job.next.format).place_of(column / OCTET),
-                           octet.pack<Half>());
-        else
-            store_values(y.out.dtype, token_row(y.out, piece.l, token), column, octet, count,
-                         whole);
+        store_values(y.out.dtype, token_row(y.out, piece.l, token), column, octet, count, whole);
     }
 }
 
@@ -309,6 +303,8 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
             if (tile >= job.tiles || !(piece.whole() || gather_sums(piece, first))) continue;
             if (job.bare)
                 store_bare(piece, column, alphas);
+            else if (job.y.arranged)
+                store_arranged(piece, column, alphas, scale);
             else
                 finish(piece, alphas, scale);
         }
@@ -354,7 +350,7 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
             const bool new_slot = slab % BATCH_SLABS == 0;
             b = new_slot ? static_cast<const Slab *>(__cvta_shared_to_generic(x_ring.next_full()))
                                ->describe_b()
-                         : b + job.cut.group_tokens * SLAB_ROW_BYTES / 16;
+                         : b + NARROW_TOKENS * SLAB_ROW_BYTES / 16;
             pin(a);
             if (slab == 0) pin(d);
             wgmma_begin();
@@ -433,6 +429,28 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
         }
     }
 
+    // SwiGLU, straight from the sums to the packed x of the next product.
+    DEVICE void store_arranged(const Piece &piece, uint32_t column, float2 alphas,
+                               float scales) const {
+        const int token = 2 * (threadIdx.x % 4), left = piece.group.count - token;
+        char *const to[] = {job.next.address(piece.first_token + token, column),
+                            job.next.address(piece.first_token + token + 1, column)};
+#pragma unroll
+        for (int first = 0; first < MOST_TOKENS; first += OCTET) {
+            if (first >= piece.group.count) break;
+            if (first && first % WARP_SIZE == 0) scales = load_scale(piece, first);
+#pragma unroll
+            for (int odd = 0; odd < 2; odd++) {
+                const float scale = lane_read(scales, first % WARP_SIZE + token + odd) * W::GAIN;
+                const float value = swiglu(sums[first / 2 + odd] * alphas.x * scale,
+                                           sums[first / 2 + 2 + odd] * alphas.y * scale);
+                if (first + odd < left)
+                    *reinterpret_cast<uint16_t *>(to[odd] + first * SLAB_ROW_BYTES) =
+                        pack_pair<Half>(value, 0);
+            }
+        }
+    }
+
     // Of the lane's token in a turn.
     DEVICE float load_scale(const Piece &piece, int start) const {
         const int token = start + threadIdx.x % WARP_SIZE;
@@ -456,9 +474,8 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
             }
             __syncwarp();
             if (start + lane < piece.group.count)
-                finish_token<Half>(job, piece, piece.band * MATH_WARPS + warp,
-                                   piece.first_token + start + lane, turn + lane * TURN_PITCH,
-                                   scale);
+                finish_token(job, piece, piece.band * MATH_WARPS + warp,
+                             piece.first_token + start + lane, turn + lane * TURN_PITCH, scale);
             __syncwarp();
         }
     }

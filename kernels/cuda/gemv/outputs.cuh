@@ -130,21 +130,15 @@ DEVICE float4 load(uint32_t entry) {
             __uint_as_float(bits.w)};
 }
 
-// Of one row, over `parts` neighbouring warps, in a fixed order.
+// Of one row, over `parts` neighbouring warps, in the order that single.cuh has too.
 DEVICE float2 total(uint32_t first, int parts) {
     const auto term = [&](int part) {
-        const uint2 bits = load_shared_8(first + part * WARP_BYTES);
+        const uint2 bits = part < parts ? load_shared_8(first + part * WARP_BYTES) : uint2{};
         return float2{__uint_as_float(bits.x), __uint_as_float(bits.y)};
     };
     const auto plus = [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; };
-    if (parts == MATH_WARPS)
-        return plus(plus(plus(term(0), term(1)), plus(term(2), term(3))),
-                    plus(plus(term(4), term(5)), plus(term(6), term(7))));
-    float2 sum = {};
-#pragma unroll
-    for (int part = 0; part < MATH_WARPS - 1; part++)
-        sum = plus(sum, part < parts ? term(part) : float2{});
-    return sum;
+    return plus(plus(plus(term(0), term(1)), plus(term(2), term(3))),
+                plus(plus(term(4), term(5)), plus(term(6), term(7))));
 }
 
 } // namespace sums

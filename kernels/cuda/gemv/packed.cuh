@@ -20,6 +20,13 @@ struct Packed {
     int places;    // octets of a row, in whole chunks
     float *scales; // by row: 1 / rms, if there is a norm
 
+    // Of one value. It lies as far into the row eight rows on.
+    DEVICE char *address(int row, uint32_t column) const {
+        const uint32_t value = Order(format).place_of_value(column), place = value / OCTET;
+        return data + place / 8 * slab_stride + int64_t{row} * SLAB_ROW_BYTES + place % 4 * 4 +
+               value % 2 * 2 + (((place & 4) + value % OCTET / 2) ^ uint32_t(row) % ROW_GROUP) * 16;
+    }
+
     // An octet's word j goes with the same word of the other three quarters.
     DEVICE void store(int row, uint32_t place, uint4 octet) const {
         const uint4 arranged = Order(format).arrange(octet);

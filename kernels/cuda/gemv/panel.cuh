@@ -36,6 +36,7 @@ struct Cut {
     int panel_strips;
     int column_shift; // a panel has at most 2^column_shift output columns
     int blocks;
+    bool roomy; // see blocks_of_sm
     RingShape w_ring, x_ring;
     int sums_at, strip_sums, shared_bytes;
 

@@ -1,15 +1,18 @@
-// Planning and launching the two kernels that multiply, for the GEMVs and for experts.
+// Planning and launching the three kernels that multiply, for the GEMVs and for experts.
 #ifndef DECODED_KERNELS_CUDA_GEMV_PRODUCTS_CUH
 #define DECODED_KERNELS_CUDA_GEMV_PRODUCTS_CUH
 
 #include "kernels/cuda/gemv/describe.cuh"
 #include "kernels/cuda/gemv/many.cuh"
 #include "kernels/cuda/gemv/panel.cuh"
+#include "kernels/cuda/gemv/single/plan.cuh"
 
 namespace gemv {
 
 // The most shared memory with which two blocks fit an SM. Each also costs 1 KiB.
-inline int half_of_shared(const device_info *device) { return (device->shared_bytes - 1024) / 2; }
+template <class Device> int half_of_shared(const Device *device) {
+    return (device->shared_bytes - 1024) / 2;
+}
 
 namespace few {
 // A kernel that can fill its ring early leaves half of each SM to the one before or after it. But
@@ -44,6 +47,10 @@ inline SlotShape weight_slot(const Product &product) {
 Packed take_packed(Workspace &workspace, const Product &product, int rows);
 void take_partials(Workspace &workspace, Job &job);
 } // namespace many
+
+// Each is a backend's `join`: for two GEMVs in a row, and for route followed by experts.
+dcd_code join_products(const planned_call *calls, int *joined, dcd_error *error);
+dcd_code join_experts(const planned_call *calls, int *joined, dcd_error *error);
 
 } // namespace gemv
 

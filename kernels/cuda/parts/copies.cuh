@@ -25,15 +25,15 @@ DEVICE void arrive_behind_copies(Mbarrier &done) {
 // True in the threads of a converged warp that call copy_runs, all with the same arguments.
 DEVICE bool copies_runs() { return !HAS_BULK_COPIES || elect_one(); }
 
-// COUNT runs of `bytes`, and one arrival on `done`.
-template <int COUNT>
+// COUNT runs of `bytes`, and one arrival on `done`. There may be a cache policy.
+template <int COUNT, class... Policy>
 DEVICE void copy_runs(char *to, int to_step, const char *from, int64_t from_step, int bytes,
-                      Mbarrier &done) {
+                      Mbarrier &done, Policy... policy) {
     if constexpr (HAS_BULK_COPIES) done.arrive_expecting(COUNT * bytes);
 #pragma unroll
     for (int i = 0; i < COUNT; i++)
         if constexpr (HAS_BULK_COPIES)
-            bulk_copy(to + i * to_step, from + i * from_step, bytes, done);
+            bulk_copy(to + i * to_step, from + i * from_step, bytes, done, policy...);
         else
             copies::spread_over_warp(shared_address(to + i * to_step), from + i * from_step, bytes);
     if constexpr (!HAS_BULK_COPIES) copies::arrive_behind_copies(done);
