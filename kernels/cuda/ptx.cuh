@@ -277,6 +277,14 @@ DEVICE void async_copy_or_zeros(uint32_t shared, uintptr_t global, bool wanted) 
         : "r"(shared), "l"(global), "r"(uint32_t{wanted})
         : "memory");
 }
+// Likewise, and the L2 fetches the whole line.
+DEVICE void async_copy_or_zeros(uint32_t shared, uintptr_t global, bool wanted, uint64_t policy) {
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0;"
+                 "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3; }"
+                 :
+                 : "r"(shared), "l"(global), "r"(uint32_t{wanted}), "l"(policy)
+                 : "memory");
+}
 // Closes a group of this thread's async_copy calls, which may be empty.
 DEVICE void commit_async_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Returns once at most the last PENDING groups are unfinished.
@@ -391,6 +399,12 @@ DEVICE void load_transposed_matrices(uint32_t (&fragment)[4], uint32_t row) {
                  : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
                  : "r"(row)
                  : "memory");
+}
+
+// Of one 8 x 8 matrix in a warp's registers.
+DEVICE uint32_t transpose_matrix(uint32_t pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
 }
 
 // The inverse of load_matrices, from sm_90 on.
@@ -545,6 +559,12 @@ DEVICE uint4 pair_as_e2m1(uint4 eight) {
     constexpr int LOW_HALVES = 0x5410, HIGH_HALVES = 0x7632;
     return {__byte_perm(eight.x, eight.z, LOW_HALVES), __byte_perm(eight.x, eight.z, HIGH_HALVES),
             __byte_perm(eight.y, eight.w, LOW_HALVES), __byte_perm(eight.y, eight.w, HIGH_HALVES)};
+}
+
+DEVICE float fast_reciprocal(float x) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+    return inverse;
 }
 
 // Flushes subnormal results to zero.

@@ -3,9 +3,10 @@
 //
 //   DEVICE, WARP_SIZE                        a warp has 32 or 64 lanes
 //   lane_xor, lane_read, lane_below          exchanges within a warp
-//   any_lane, fast_exp2, clock_ns
+//   any_lane, fast_exp2, fast_reciprocal, clock_ns
 //   load_once, read_once                     loads that are never repeated
 //   pin                                      has a pointer worked out by here; may do nothing
+//   prefetch_l2, bulk_prefetch_l2            may do nothing
 //   hold_parameters                          where a kernel with many parameters reads them
 //   __half, __nv_bfloat16, IS_BF16           as tags only
 //   pack_pair, unpack_pair, pack_e4m3_pair   conversions

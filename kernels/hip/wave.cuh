@@ -30,7 +30,9 @@ DEVICE int this_wave() { return threadIdx.x / WARP_SIZE; }
 DEVICE void start_next_grid() {}
 DEVICE void wait_for_previous_grid() {}
 DEVICE uint64_t clock_ns() { return __builtin_amdgcn_s_memrealtime() * 10; } // of 100 MHz
-template <class T> DEVICE void pin(T *&) {}
+template <class T> DEVICE void pin(T &) {}
+DEVICE void prefetch_l2(const void *) {}
+DEVICE void bulk_prefetch_l2(const void *, int) {}
 
 // ---- Exchanges within a converged wave ----
 
@@ -152,7 +154,8 @@ DEVICE float __uint_as_float(uint32_t bits) { return bit_cast<float>(bits); }
 DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 DEVICE float fast_exp(float x) { return fast_exp2(x * 1.44269504f); }
-DEVICE float fast_divide(float x, float y) { return x * __builtin_amdgcn_rcpf(y); }
+DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE float fast_divide(float x, float y) { return x * fast_reciprocal(y); }
 DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 DEVICE float fast_sin(float x) { return __builtin_amdgcn_sinf(x * 0.159154943f); } // in turns
 DEVICE float fast_cos(float x) { return __builtin_amdgcn_cosf(x * 0.159154943f); }

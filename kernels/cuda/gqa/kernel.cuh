@@ -1,10 +1,11 @@
 // gqa_decode on mma.sync and cp.async, which every chip from sm_80 on has. docs/kernels/gqa.md says
 // why it has this shape. A block has one KV head. All of its warps load (load.cuh) and compute
-// (attend.cuh); shared.cuh says how they divide a piece.
+// (attend_few.cuh, attend_many.cuh); shared.cuh says how they divide a piece.
 #ifndef DECODED_KERNELS_CUDA_GQA_KERNEL_CUH
 #define DECODED_KERNELS_CUDA_GQA_KERNEL_CUH
 
-#include "kernels/cuda/gqa/attend.cuh"
+#include "kernels/cuda/gqa/attend_few.cuh"
+#include "kernels/cuda/gqa/attend_many.cuh"
 #include "kernels/cuda/gqa/kernels.h"
 #include "kernels/cuda/gqa/load.cuh"
 
@@ -12,8 +13,7 @@ namespace gqa {
 
 // A slot is refilled as soon as it has been read, and no warp waits for another.
 template <class T>
-DEVICE void run_apart(Shared<T> &s, const Piece &piece, Loader<T> &loader,
-                      Attention<T> &attention) {
+DEVICE void run_apart(Shared<T> &s, const Piece &piece, Loader<T> &loader, FewRows<T> &attention) {
     auto &keys = s.slots[2 * T::warp()], &values = s.slots[2 * T::warp() + 1];
 #pragma unroll 1
     for (int left = piece.count - T::first_token(); left > 0; left -= T::STRIDE) {
@@ -34,7 +34,7 @@ DEVICE void run_apart(Shared<T> &s, const Piece &piece, Loader<T> &loader,
 // The barrier that shows one slot full also shows the one before it free.
 template <class T>
 DEVICE void run_together(Shared<T> &s, const Piece &piece, Loader<T> &loader,
-                         Attention<T> &attention) {
+                         ManyRows<T> &attention) {
     loader.next_tile();
     loader.start_keys(s.slots[2]);
 #pragma unroll 1
@@ -68,7 +68,7 @@ DEVICE bool attend_piece(const Params &p, Shared<T> &s, const Piece &piece, Gues
     const Bounds again = doubted ? guess.read_again(p) : Bounds{};
     const int entry = doubted ? loader.read_again() : 0;
     loader.start_values(s.slots[first_slot + 1]);
-    Attention<T> attention(p, s, piece);
+    std::conditional_t<T::APART, FewRows<T>, ManyRows<T>> attention(p, s, piece);
     queries.store(s, key_factor * p.sm_scale * LOG2_E);
     if (!doubted) {
         guess.confirm();
@@ -95,8 +95,12 @@ template <class T> DEVICE bool attend_pieces(const Params &p, Shared<T> &s, Gues
     guess.open(p, s.schedule);
     do {
         Piece piece;
-        for (Cursor cursor(s.schedule); cursor.next(p, piece);)
-            if (!attend_piece(p, s, piece, guess)) return false;
+        for (Cursor cursor(s.schedule); cursor.next(p, piece);) {
+            Piece &kept = s.pieces[T::warp()];
+            if (T::lane() == 0) kept = piece;
+            __syncwarp();
+            if (!attend_piece(p, s, kept, guess)) return false;
+        }
     } while (s.schedule.next_window(p));
     if (!guess.pending()) return true;
     guess.wait();
@@ -104,8 +108,7 @@ template <class T> DEVICE bool attend_pieces(const Params &p, Shared<T> &s, Gues
 }
 
 template <class T>
-__global__ void __launch_bounds__(T::THREADS, T::BLOCKS)
-    gqa_attend(const __grid_constant__ Params p) {
+__global__ void __maxnreg__(T::REGISTERS) gqa_attend(const __grid_constant__ Params p) {
     extern __shared__ __align__(128) char memory[];
     Guess<WINDOW> guess(p);
 #pragma unroll 1
@@ -113,9 +116,8 @@ __global__ void __launch_bounds__(T::THREADS, T::BLOCKS)
     }
 }
 
-template <class T> AttentionKernel describe(int unit_shift, int blocks_per_processor) {
-    return {gqa_attend<T>, T::THREADS, sizeof(Shared<T>),
-            T::ROWS,       unit_shift, blocks_per_processor};
+template <class T> AttentionKernel describe(int unit_shift) {
+    return {gqa_attend<T>, T::THREADS, sizeof(Shared<T>), T::ROWS, unit_shift, T::BLOCKS};
 }
 
 } // namespace gqa

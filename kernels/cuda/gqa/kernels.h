@@ -6,8 +6,7 @@
 
 namespace gqa {
 
-// A `large` batch gets as many blocks as fit on an SM, which hide the ends of each other's pieces.
-AttentionKernel token_kernel(int columns, bool fp8, bool large);
+AttentionKernel token_kernel(int columns, bool fp8, int rows);
 AttentionKernel prompt_kernel(int columns, bool fp8);
 
 } // namespace gqa

@@ -56,13 +56,17 @@ template <class T> class Loader {
     }
 
     DEVICE void start(Slot &slot, int64_t shift) const {
+        const uint64_t policy = T::APART ? evict_first_policy() : evict_normal_policy();
         if (first < piece.count) {
+            const int lane = T::lane();
+            const uint32_t own =
+                shared_address(&slot[first_row() + Copies::row(lane, 0)][lane % ROW_LANES]);
 #pragma unroll
             for (int round = 0; round < Copies::ROUNDS; round++) {
-                const uint4 *row = slot[first_row() + Copies::row(T::lane(), round)];
+                const uint32_t row = own + Copies::row(0, round) * sizeof *slot;
 #pragma unroll
                 for (int unit = 0; unit < UNITS; unit += ROW_LANES)
-                    copies.start(round, unit, row + unit + T::lane() % ROW_LANES, shift);
+                    copies.start(round, unit, row + unit * sizeof(uint4), shift, policy);
             }
         }
         commit_async_copies();
@@ -87,17 +91,17 @@ template <class T> class Queries {
     }
 
     DEVICE void store(Shared<T> &s, float to_log2) const {
-        const int chunk = T::own_column() / 8;
+        const int chunk = T::own_column() / 8, first = T::own_row(0);
 #pragma unroll
         for (int i = 0; i < T::OWN_CHUNKS; i++) {
-            if (T::ROW_STEP > T::ROWS && T::own_row(i) >= T::ROWS) break;
-            uint4 *row = s.queries[T::own_row(i)];
+            if (T::ROW_STEP > T::ROWS && first >= T::ROWS) break;
+            uint4 *row = s.queries[first + i * T::ROW_STEP];
             float lacks = 1;
             if constexpr (T::FP8)
                 lacks = store_as_f16(chunks[i], row, chunk);
             else
                 row[chunk] = chunks[i];
-            if (chunk == 0) s.to_log2[T::own_row(i)] = to_log2 * lacks;
+            if (chunk == 0) s.to_log2[first + i * T::ROW_STEP] = to_log2 * lacks;
         }
     }
 

@@ -26,9 +26,12 @@ Way way_with(const AttentionKernel &kernel, const device_info *device) {
         kernel, {}, std::max(device->shared_bytes - kernel.shared_bytes - MERGE_SHARED_BYTES, 0)};
 }
 
-// The wide and dense kernels take 3 to 16 us longer to start and end than narrow blocks for the
-// same query rows. They make up for it once each of those blocks has this many cache rows.
-int break_even_rows(kv_format format) { return format == KV_BF16 || format == KV_F16 ? 600 : 1000; }
+// The wide and dense kernels take 2 to 7 us longer to start and end than narrow blocks for the same
+// query rows. They make up for it once each of those blocks has this many cache rows.
+int break_even_rows(const mla_decode_shape &shape) {
+    if (shape.format == KV_BF16 || shape.format == KV_F16) return 280;
+    return usual_rows(shape) <= 32 ? 450 : 900;
+}
 
 // A call that says how it is to be split gets its kernel from its shape alone.
 void add_quick_way(const device_info *device, const mla_decode_shape &shape, Choice *choice) {
@@ -37,7 +40,7 @@ void add_quick_way(const device_info *device, const mla_decode_shape &shape, Cho
     if (narrow.kernel == choice->usual.attention.kernel) return;
     const int queries = shape.addressing == KV_TOPK ? 1 : divide_up(shape.tokens, shape.batch);
     choice->quick = way_with(narrow, device);
-    choice->few_rows = break_even_rows(shape.format) * device->processors /
+    choice->few_rows = break_even_rows(shape) * device->processors /
                        divide_up(queries * shape.heads, narrow.block_rows);
 }
 

@@ -28,9 +28,13 @@ template <int ROW_LANES, int ROUNDS_ = 4> class RowCopies {
     // The lane's piece of the ROW_LANES that begin at `first`. A row that does not exist becomes
     // zeros, since a weight of 0 would not hide a NaN that was there before. `shift` moves the
     // rows, in bytes.
-    DEVICE void start(int round, int first, const uint4 *to, int64_t shift = 0) const {
-        async_copy_or_zeros(shared_address(to), sources[round] + shift + first * sizeof(uint4),
-                            exists[round]);
+    template <class... Policy>
+    DEVICE void start(int round, int first, uint32_t to, int64_t shift, Policy... policy) const {
+        async_copy_or_zeros(to, sources[round] + shift + first * sizeof(uint4), exists[round],
+                            policy...);
+    }
+    DEVICE void start(int round, int first, const uint4 *to) const {
+        start(round, first, shared_address(to), 0);
     }
 
   private:

@@ -14,12 +14,18 @@ template <int COLUMNS_, int ROWS_, int THREADS_, int PARTS_ = 1> struct Rows {
     static constexpr int OWN_CHUNKS = divide_up(ROWS, ROW_STEP);
 
     struct alignas(16) Sums {
-        float of[PARTS][ROWS][COLUMNS + 8];
+        float of[PARTS][ROWS][COLUMNS + (PARTS > 1 ? 4 : 8)]; // spread over the banks
         float2 totals[PARTS][ROWS]; // the sum of the weights, and the score whose weight is 1
     };
 
-    DEVICE static int own_column() { return threadIdx.x % CHUNKS * 8; }
-    DEVICE static int own_row(int i) { return threadIdx.x / CHUNKS + i * ROW_STEP; }
+    // Pinned, or all that follows from it would be worked out at the start and held in registers.
+    DEVICE static uint32_t thread() {
+        uint32_t number = threadIdx.x;
+        pin(number);
+        return number % THREADS;
+    }
+    DEVICE static int own_column() { return thread() % CHUNKS * 8; }
+    DEVICE static int own_row(int i) { return thread() / CHUNKS + i * ROW_STEP; }
 };
 
 // Gives the totals of the whole.
@@ -46,28 +52,41 @@ DEVICE float2 join_parts(const typename T::Sums &sums, int row, int column, Octe
 template <class T>
 DEVICE void store_results(const Params &p, const Piece &piece, const typename T::Sums &sums,
                           float value_factor) {
-    const int column = T::own_column();
-    const bool gated = piece.whole && is_gated(p);
-    uint4 gates[T::OWN_CHUNKS];
+    // With few rows to a thread, their instructions fill each other's latencies.
+    constexpr int TOGETHER = T::OWN_CHUNKS > 1 ? 2 : 1;
+    const int column = T::own_column(), first = T::own_row(0), rows = piece.rows;
+    const bool whole = piece.whole, gated = whole && is_gated(p);
+    const auto own_row = [&](int i) { return min(first + i * T::ROW_STEP, rows - 1); };
+    uint4 gates[T::OWN_CHUNKS] = {};
 #pragma unroll
     for (int i = 0; i < T::OWN_CHUNKS; i++)
-        if (gated && T::own_row(i) < piece.rows)
-            gates[i] = load_gates(p, query_row(p, piece.first_row + T::own_row(i)), column);
+        if (gated)
+            gates[i] =
+                load_once<uint4>(gates_at(p, query_row(p, piece.first_row + own_row(i)), column));
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < T::OWN_CHUNKS; i++) {
-        const int row = T::own_row(i);
-        if (!any_lane(row < piece.rows)) break;
-        Octet x;
-        const float2 total = join_parts<T>(sums, row, column, x);
-        const float bound = lane_max<PARTIAL_GROUP / 8>(x.largest_magnitude());
-        if (row >= piece.rows) continue;
-        const float factor = total.x == 0 ? 0 : __fdividef(value_factor, total.x);
-        const ResultRow<T::COLUMNS> result(p, piece, row, factor, bound);
-        if (gated) apply_gates(gates[i], x.value);
-        result.store(column, x.value);
-        if (column % PARTIAL_GROUP == 0)
-            result.finish(p, piece, row, column / PARTIAL_GROUP, total.y + __log2f(total.x));
+    for (int start = 0; start < T::OWN_CHUNKS; start += TOGETHER) {
+        if (!any_lane(first + start * T::ROW_STEP < rows)) break;
+        Octet x[TOGETHER];
+        float2 totals[TOGETHER];
+        float bounds[TOGETHER];
+#pragma unroll
+        for (int i = 0; i < TOGETHER; i++) {
+            totals[i] = join_parts<T>(sums, own_row(start + i), column, x[i]);
+            bounds[i] = lane_max<PARTIAL_GROUP / 8>(x[i].largest_magnitude());
+        }
+#pragma unroll
+        for (int i = 0; i < TOGETHER; i++) {
+            const int row = first + (start + i) * T::ROW_STEP;
+            if (row >= rows) break;
+            const auto [total, reference] = totals[i];
+            const ResultRow<T::COLUMNS> result(
+                p, piece, row, total == 0 ? 0 : value_factor * fast_reciprocal(total), bounds[i]);
+            if (gated) apply_gates(gates[start + i], x[i].value);
+            result.store(column, x[i].value);
+            if (!whole && column % PARTIAL_GROUP == 0)
+                result.finish_partial(column / PARTIAL_GROUP, reference + __log2f(total));
+        }
     }
 }
 

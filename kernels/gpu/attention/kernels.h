@@ -9,8 +9,8 @@ namespace attention {
 using Kernel = void (*)(Params);
 
 // Launched as a dependent of whatever came before. It must call
-// wait_for_previous_grid before it writes a tensor or relies on one, and start_next_grid only
-// after that.
+// wait_for_previous_grid before it writes a tensor or relies on one. Unless the indices are
+// settled, it calls start_next_grid only after that.
 struct AttentionKernel {
     Kernel kernel; // null: there is none for this shape
     int threads, shared_bytes;
@@ -21,6 +21,8 @@ struct AttentionKernel {
 // Its blocks wait beside the attention kernel's if that leaves them 16384 registers and 7 KiB of
 // shared memory. Otherwise they start as those end, which costs about a microsecond.
 constexpr int MERGE_THREADS = 256, MERGE_SHARED_BYTES = 7 * 1024;
+// Half as many threads serve eight query rows.
+constexpr int FEW_MERGE_THREADS = MERGE_THREADS / 2, FEW_MERGE_REGISTERS = 80 * FEW_MERGE_THREADS;
 // A block with many query rows leaves no such room, and more to merge. On CUDA its merge block then
 // has all of an SM's registers.
 __host__ __device__ constexpr int most_merge_threads(int value_columns) {

@@ -2,10 +2,10 @@
 // no attention block owns (empty requests, offenders, tokens of no request).
 //
 // It has the attention kernel's grid and runs beside it, so that by the time the partials exist
-// only their loads are left to do. A block finds the same pieces as its twin, and for piece i of a
-// pass of n it merges the i-th n-th of that pass's results. A thread takes eight columns at a time
-// from a few partials; where there are more, several lanes share the columns. The order
-// of the additions depends on n alone.
+// only their loads are left to do. It writes nothing until then. A block finds the same pieces as
+// its twin, and for piece i of a pass of n it merges the i-th n-th of that pass's results. A thread
+// takes eight columns at a time from a few partials; where there are more, several lanes share the
+// columns. The order of the additions depends on n alone.
 #include "kernels/gpu/attention/kernels.h"
 #include "kernels/gpu/attention/results.cuh"
 
@@ -17,44 +17,51 @@ namespace {
 DEVICE int block_number() { return this_team() * gridDim.x + this_member(); }
 DEVICE int block_count() { return gridDim.x * gridDim.y; }
 
-// The calling warp writes queries first, first + step, ... below end.
-DEVICE void zero_queries(const Params &p, int first, int end, int step) {
-    const int lane = threadIdx.x % WARP_SIZE;
+// The calling warp is one of `warps` that write the queries from `first` to before `end`.
+DEVICE void zero_queries(const Params &p, int first, int end, int warp = 0, int warps = 1) {
+    const int lane = threadIdx.x % WARP_SIZE, heads = p.shape.kv_heads * p.shape.heads;
 #pragma unroll 1
-    for (int query = first; query < end; query += step) {
+    for (int number = warp; number < (end - first) * heads; number += warps) {
+        const QueryRow row = {first + number / heads, number % heads};
+        auto *chunks = reinterpret_cast<uint4 *>(out_row(p, row));
+        wait_for_previous_grid();
 #pragma unroll 1
-        for (int head = 0; head < p.shape.kv_heads * p.shape.heads; head++) {
-            auto *chunks = reinterpret_cast<uint4 *>(out_row(p, {query, head}));
-#pragma unroll 1
-            for (int i = lane; i < p.shape.value_columns / 8; i += WARP_SIZE) chunks[i] = {};
-            if (lane == 0) store_lse(p, {query, head}, -INFINITY);
-        }
+        for (int i = lane; i < p.shape.value_columns / 8; i += WARP_SIZE) chunks[i] = {};
+        if (lane == 0) store_lse(p, row, -INFINITY);
     }
 }
 
-// Everything that is known from the requests' bounds alone, shared among all warps of the grid.
+DEVICE void report(const Params &p, uint64_t fault) {
+    wait_for_previous_grid();
+    *p.fault = fault;
+}
+
+// Everything that is known from the requests' bounds alone. A few warps of each block share it,
+// while its first plans.
+constexpr int ZEROING_WARPS = 3;
 DEVICE void zero_idle_queries(const Params &p, bool bad_call) {
-    const int warp = threadIdx.x / WARP_SIZE * block_count() + block_number();
-    const int warps = blockDim.x / WARP_SIZE * block_count();
+    const int own = static_cast<int>(threadIdx.x / WARP_SIZE) - 1;
+    if (own < 0 || own >= ZEROING_WARPS) return;
+    const int warp = own * block_count() + block_number(), warps = ZEROING_WARPS * block_count();
     const int tokens = p.shape.tokens;
     int owned_begin = 0, owned_end = bad_call ? 0 : tokens;
     if (p.shape.ragged && !bad_call) {
         const int first = read_once(entries_of(p.qo_indptr));
-        if (first < 0 || first > tokens) *p.fault = FAULT_WORD(p.number.qo_indptr, 0, first);
+        if (first < 0 || first > tokens) report(p, FAULT_WORD(p.number.qo_indptr, 0, first));
         owned_begin = min(max(first, 0), tokens);
         owned_end = min(max(read_once(entries_of(p.qo_indptr) + p.shape.batch), 0), tokens);
     }
-    zero_queries(p, warp, owned_begin, warps);
-    zero_queries(p, owned_end + warp, tokens, warps);
+    zero_queries(p, 0, owned_begin, warp, warps);
+    zero_queries(p, owned_end, tokens, warp, warps);
 #pragma unroll 1
     for (int request = warp; request < p.shape.batch; request += warps) {
         const CheckedRequest r = read_request(p, request);
         if (r.fault)
-            *p.fault = r.fault;
+            report(p, r.fault);
         else if (bad_call && r.falls) // the fall that let others reuse entries may have no queries
-            *p.fault = FAULT_WORD(p.number.kv_indptr, request + 1,
-                                  read_once(entries_of(p.kv_indptr) + request + 1));
-        if (r.length == 0) zero_queries(p, r.first_query, r.first_query + r.queries, 1);
+            report(p, FAULT_WORD(p.number.kv_indptr, request + 1,
+                                 read_once(entries_of(p.kv_indptr) + request + 1)));
+        if (r.length == 0) zero_queries(p, r.first_query, r.first_query + r.queries);
     }
 }
 
@@ -71,7 +78,7 @@ DEVICE void zero_offenders(const Params &p) {
          request += blockDim.x / WARP_SIZE) {
         if (!any_lane(p.offends[request] == OFFENDS)) continue;
         const CheckedRequest r = read_request(p, request);
-        zero_queries(p, r.first_query, r.first_query + r.queries, 1);
+        zero_queries(p, r.first_query, r.first_query + r.queries);
         p.offends[request] = 0;
     }
     p.offenders->any = 0;
@@ -117,11 +124,12 @@ DEVICE Share share_of(const Params &p, const Piece &piece, uint32_t total) {
 
 // Finding the shares first leaves nothing between their merges.
 struct Shares {
-    static constexpr int MOST = 8;
+    static constexpr int MOST = 32;
     Share of[MOST];
     int count;
 
-    DEVICE void collect(const Params &p, Cursor<MERGE_THREADS> &cursor, uint32_t total) {
+    template <int WINDOW>
+    DEVICE void collect(const Params &p, Cursor<WINDOW> &cursor, uint32_t total) {
         Piece piece;
         for (count = 0; count < MOST && cursor.next(p, piece);)
             if (!piece.whole) of[count++] = share_of(p, piece, total);
@@ -151,6 +159,7 @@ template <int COLUMNS, int DEPTH> struct Terms {
     int to_group, count;
     uint4 *out;
     float *lse;
+    const char *gate;
     uint4 gates = {};
     uint4 values[DEPTH];
     float2 groups[DEPTH];
@@ -171,10 +180,11 @@ template <int COLUMNS, int DEPTH> struct Terms {
         const bool stores = chunk < share.end && first == 0;
         out = stores ? reinterpret_cast<uint4 *>(out_row(p, target)) + column / 8 : nullptr;
         lse = !GQA && stores && column == 0 ? lse_of(p, target) : nullptr;
-        if (GQA && stores && is_gated(p)) gates = load_gates(p, target, column);
+        gate = GQA && stores && is_gated(p) ? gates_at(p, target, column) : nullptr;
         pin(leader);
         pin(others);
         pin(out);
+        if (GQA) pin(gate);
         if (!GQA) pin(lse);
     }
 
@@ -188,6 +198,7 @@ template <int COLUMNS, int DEPTH> struct Terms {
             groups[i] = __ldcg(reinterpret_cast<const float2 *>(columns + to_group));
             values[i] = __ldcg(reinterpret_cast<const uint4 *>(columns));
         }
+        if (GQA && gate) gates = load_once<uint4>(gate);
     }
 
     // Adds up the terms of the lanes that are a multiple of `apart` apart.
@@ -215,8 +226,8 @@ template <int COLUMNS, int DEPTH> struct Terms {
 #pragma unroll
             for (float &x : merged) x += lane_xor(x, d);
         }
-        const float factor = sum == 0 ? 0 : __fdividef(1, sum);
-        if (GQA && out && is_gated(p)) apply_gates(gates, merged);
+        const float factor = sum == 0 ? 0 : fast_reciprocal(sum);
+        if (GQA && gate) apply_gates(gates, merged);
         if (out)
             *out = out_is_f16(p) ? pack_eight<__half>(merged, factor)
                                  : pack_eight<__nv_bfloat16>(merged, factor);
@@ -245,11 +256,12 @@ DEVICE void merge_share(const Params &p, const Share &share, Twin &twin) {
     }
 }
 
-// Except for three pieces, each choice covers 16 query rows of MLA in one trip to the L2.
+// Fewer terms to a thread end sooner, unless 16 query rows then need a second trip to the L2.
 template <int COLUMNS> DEVICE void merge(const Params &p, const Share &share, Twin &twin) {
+    const bool one_trip = COLUMNS < MLA_VALUE || __popc(share.pieces) == 1;
     if (share.pieces <= 2)
         merge_share<COLUMNS, 2, 2>(p, share, twin);
-    else if (share.pieces == 3 || (__popc(share.pieces) == 1 && share.pieces <= 4 * WARP_SIZE))
+    else if (share.pieces == 3 || (one_trip && share.pieces <= 4 * WARP_SIZE))
         merge_share<COLUMNS, 1, 4>(p, share, twin);
     else
         merge_share<COLUMNS, 1, MAX_PIECES / WARP_SIZE>(p, share, twin);
@@ -259,7 +271,7 @@ template <int COLUMNS>
 __global__ void __launch_bounds__(most_merge_threads(COLUMNS), 1)
     attention_merge(const __grid_constant__ Params parameters) {
     const Params &p = hold_parameters(parameters);
-    __shared__ Schedule<MERGE_THREADS> schedule;
+    __shared__ Schedule<COLUMNS == MLA_VALUE ? MERGE_THREADS : FEW_MERGE_THREADS> schedule;
     __shared__ Shares shares;
     start_next_grid();
     schedule.open(p);
@@ -268,8 +280,7 @@ __global__ void __launch_bounds__(most_merge_threads(COLUMNS), 1)
     do {
         Cursor cursor(schedule);
         for (int count = Shares::MOST; count == Shares::MOST;) {
-            // The last warp has the least to zero.
-            if (threadIdx.x == blockDim.x - 1) shares.collect(p, cursor, schedule.total);
+            if (threadIdx.x == 0) shares.collect(p, cursor, schedule.total);
             __syncthreads();
             count = shares.count;
 #pragma unroll 1

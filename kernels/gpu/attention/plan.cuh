@@ -214,6 +214,12 @@ Params make_params(const Choice &choice, const Way &way, const attention_args &a
     return p;
 }
 
+int merge_threads(const attention_shape &shape, const AttentionKernel &kernel) {
+    if (kernel.block_rows <= 16) return kernel.block_rows > 8 ? MERGE_THREADS : FEW_MERGE_THREADS;
+    const int most = most_merge_threads(shape.value_columns);
+    return usual_rows(shape) > 32 ? most : std::min(most, 2 * MERGE_THREADS);
+}
+
 dcd_code launch_decode(const op_plan *plan, const op_args *op, const op_context *context,
                        dcd_error *error) {
     const auto choice = load_choice<Choice>(plan);
@@ -226,14 +232,13 @@ dcd_code launch_decode(const op_plan *plan, const op_args *op, const op_context 
     const AttentionKernel &attention = way.attention;
     const dim3 grid(p.split.members, p.split.teams);
     const int columns = args.shape.value_columns;
-    const int merge_threads =
-        attention.block_rows > 16 ? most_merge_threads(columns) : MERGE_THREADS;
     const size_t shared_bytes = attention.shared_bytes;
     TRY(launch_kernel(attention.kernel, {grid, dim3(attention.threads), shared_bytes, 1, true},
                       context->stream, error, p));
-    return launch_kernel(merge_kernel(columns),
-                         {grid, dim3(merge_threads), size_t(way.merge_padding), 1, true},
-                         context->stream, error, p);
+    return launch_kernel(
+        merge_kernel(columns),
+        {grid, dim3(merge_threads(args.shape, attention)), size_t(way.merge_padding), 1, true},
+        context->stream, error, p);
 }
 
 } // namespace

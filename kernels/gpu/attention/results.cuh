@@ -18,15 +18,14 @@ template <int COLUMNS> DEVICE Partial<COLUMNS> *partial_at(const Params &p, uint
 
 DEVICE bool is_gated(const Params &p) { return p.gate.dtype != DCD_NO_DTYPE; }
 
-DEVICE uint4 load_gates(const Params &p, QueryRow row, int column) {
-    return load_once<uint4>(p.gate.data + row.query * p.gate.stride[0] +
-                            row.head * p.gate.stride[1] + 2 * column);
+DEVICE const char *gates_at(const Params &p, QueryRow row, int column) {
+    return p.gate.data + row.query * p.gate.stride[0] + row.head * p.gate.stride[1] + 2 * column;
 }
 
 DEVICE void apply_gates(uint4 gates, float (&x)[8]) {
     const Octet logits = Octet::unpack<__nv_bfloat16>(gates);
 #pragma unroll
-    for (int i = 0; i < 8; i++) x[i] *= __fdividef(1, 1 + fast_exp2(-LOG2_E * logits.value[i]));
+    for (int i = 0; i < 8; i++) x[i] *= fast_reciprocal(1 + fast_exp2(-LOG2_E * logits.value[i]));
 }
 
 // Null if the call wants no lse.
@@ -48,42 +47,50 @@ template <class Half> DEVICE uint4 pack_eight(const float (&x)[8], float factor)
             pack_pair<Half>(x[6] * factor, x[7] * factor)};
 }
 
-// Stores a thread's columns of one query row, all within one group of PARTIAL_GROUP columns.
+// Stores a thread's columns of one query row.
 template <int COLUMNS> class ResultRow {
   public:
+    // `row` is below piece.rows.
+    DEVICE static char *place(const Params &p, const Piece &piece, int row) {
+        if (piece.whole) return out_row(p, query_row(p, piece.first_row + row));
+        return reinterpret_cast<char *>(partial_at<COLUMNS>(p, piece.partial + row));
+    }
+
     // The result is the accumulators times `factor`, which is 0 if the query saw no row. `bound` is
-    // at least the magnitude of each accumulator in the group, and the same in all its threads; a
-    // tight one keeps a partial's f16 values normal. `row` is below piece.rows.
+    // at least the magnitude of each accumulator in a group of PARTIAL_GROUP columns, and the same
+    // in all that group's threads; a tight one keeps a partial's f16 values normal.
+    DEVICE ResultRow(const Params &p, char *place, bool whole, float factor, float bound)
+        : values(place), f16(!whole || out_is_f16(p)) {
+        const uint32_t exponent = max(__float_as_uint(bound) >> 23, 15u);
+        to_stored = whole ? factor : __uint_as_float((268 - exponent) << 23); // to below 2^15
+        from_stored = __uint_as_float((exponent - 14) << 23) * factor;
+    }
     DEVICE ResultRow(const Params &p, const Piece &piece, int row, float factor, float bound)
-        : f16(!piece.whole || out_is_f16(p)) {
-        if (piece.whole) {
-            values = out_row(p, query_row(p, piece.first_row + row));
-            to_stored = factor;
-        } else {
-            const uint32_t exponent = max(__float_as_uint(bound) >> 23, 15u);
-            values = reinterpret_cast<char *>(partial_at<COLUMNS>(p, piece.partial + row));
-            to_stored = __uint_as_float((268 - exponent) << 23); // the bound goes below 2^15
-            from_stored = __uint_as_float((exponent - 14) << 23) * factor;
-        }
-    }
+        : ResultRow(p, place(p, piece, row), piece.whole, factor, bound) {}
 
-    DEVICE void store(int column, const float (&x)[8]) const {
-        *reinterpret_cast<uint4 *>(values + 2 * column) =
-            f16 ? pack_eight<__half>(x, to_stored) : pack_eight<__nv_bfloat16>(x, to_stored);
+    DEVICE uint4 pack(const float (&x)[8]) const {
+        return f16 ? pack_eight<__half>(x, to_stored) : pack_eight<__nv_bfloat16>(x, to_stored);
     }
+    DEVICE void store(int column, uint4 packed) const {
+        *reinterpret_cast<uint4 *>(values + 2 * column) = packed;
+    }
+    DEVICE void store(int column, const float (&x)[8]) const { store(column, pack(x)); }
 
-    // One thread calls this for each group. `log2_sum` is log2(sum(exp(score))), or -inf.
+    // One thread calls either for each group. `log2_sum` is log2(sum(exp(score))), or -inf.
+    DEVICE void finish_partial(int group, float log2_sum) const {
+        reinterpret_cast<Partial<COLUMNS> *>(values)->group[group] = {log2_sum, from_stored};
+    }
     DEVICE void finish(const Params &p, const Piece &piece, int row, int group,
                        float log2_sum) const {
         if (!piece.whole)
-            reinterpret_cast<Partial<COLUMNS> *>(values)->group[group] = {log2_sum, from_stored};
+            finish_partial(group, log2_sum);
         else if (group == 0)
             store_lse(p, query_row(p, piece.first_row + row), log2_sum);
     }
 
   private:
     char *values;
-    float to_stored, from_stored = 0;
+    float to_stored, from_stored;
     bool f16;
 };
 

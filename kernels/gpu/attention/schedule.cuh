@@ -64,10 +64,15 @@ DEVICE uint32_t run_start(const Params &p, uint32_t total, uint32_t team) {
     return each == 0 ? min(team, total) : each * team + p.by_teams.divide(rest * team);
 }
 
-// The inverse of run_start.
+// The inverse of run_start. A float gives the quotient to within one, far sooner than a 64-bit
+// division would.
 DEVICE int team_holding(const Params &p, uint32_t total, uint32_t unit) {
     if (total < p.split.teams) return static_cast<int>(unit);
-    return static_cast<int>(((unit + uint64_t{1}) * p.split.teams - 1) / total);
+    const int64_t scaled = (unit + int64_t{1}) * p.split.teams - 1;
+    const float near = __fdividef(float(unit) + 1, float(total)) * float(p.split.teams);
+    const int team = static_cast<int>(near < 2.0f * p.split.teams ? near : 0);
+    const int64_t rest = scaled - int64_t{team} * total;
+    return team + (rest >= total) - (rest < 0);
 }
 
 // The units in each piece of a pass, where there is a piece limit.
@@ -139,7 +144,7 @@ template <int WINDOW> struct Schedule {
     uint32_t warp_cost[WARPS];
     int first_request; // of the window
     int first_slot;    // where the run enters the window
-    uint32_t window_start, run_begin, run_end, total;
+    uint32_t window_start, window_end, run_begin, run_end, total;
     bool bad_call; // every request offends
     unsigned long long named_pages;
 
@@ -163,16 +168,25 @@ template <int WINDOW> struct Schedule {
             request = r;
             doubtful = r.bad_queries || r.falls;
         }
-        const uint32_t cost = cost_of(p, request), in_warp = scan_warp(cost);
+        const int warps =
+            min(WARPS, divide_up<uint32_t>(p.shape.batch, LANES)); // that have requests
+        const bool places = slot < warps * LANES;
+        uint32_t cost = 0, in_warp = 0;
+        if (places) {
+            cost = cost_of(p, request);
+            in_warp = scan_warp(cost);
+        }
         // The usual batch fits one window and has sound bounds, and is read just once.
         const bool usual = !__syncthreads_or(doubtful) && p.shape.batch <= WINDOW;
-        const uint32_t all = usual ? cost_of_warps(WARPS) : survey(p);
-        if (slot < WINDOW) {
+        const uint32_t surveyed = usual ? 0 : survey(p);
+        if (places) {
+            const uint32_t in_window = cost_of_warps(warps), all = usual ? in_window : surveyed;
             const uint32_t begin = run_start(p, all, this_team());
             place(request, cost, cost_of_warps(slot / LANES) + in_warp, 0, begin);
             if (slot == 0) {
                 first_request = 0;
                 window_start = 0;
+                window_end = in_window;
                 run_begin = begin;
                 run_end = run_start(p, all, this_team() + 1);
                 total = all;
@@ -185,7 +199,7 @@ template <int WINDOW> struct Schedule {
     // False once the run is done. Warps beyond the window may pass READS = false for less code.
     template <bool READS = true> DEVICE bool next_window(const Params &p) {
         const int first = first_request + WINDOW, slot = static_cast<int>(threadIdx.x);
-        const uint32_t start = ends[WINDOW - 1];
+        const uint32_t start = window_end;
         if (first >= p.shape.batch || start >= run_end) return false;
         const bool reads = READS && slot < WINDOW;
         Request request = {};
@@ -201,6 +215,7 @@ template <int WINDOW> struct Schedule {
             if (slot == 0) {
                 first_request = first;
                 window_start = start;
+                window_end = start + cost_of_warps(WARPS);
             }
         }
         __syncthreads();
@@ -217,8 +232,8 @@ template <int WINDOW> struct Schedule {
 
     DEVICE uint32_t cost_of_warps(int count) const {
         uint32_t sum = 0;
-#pragma unroll
-        for (int warp = 0; warp < WARPS; warp++) sum += warp < count ? warp_cost[warp] : 0;
+#pragma unroll 1
+        for (int warp = 0; warp < count; warp++) sum += warp_cost[warp];
         return sum;
     }
 
@@ -266,7 +281,7 @@ template <int WINDOW> class Cursor {
         : s(schedule), slot(s.first_slot), at(max(s.run_begin, s.window_start)) {}
 
     DEVICE bool next(const Params &p, Piece &piece) {
-        while (at < min(s.run_end, s.ends[WINDOW - 1])) {
+        while (at < min(s.run_end, s.window_end)) {
             while (s.ends[slot] <= at) slot++;
             if (cut(p, s.requests[slot], piece)) return true;
         }

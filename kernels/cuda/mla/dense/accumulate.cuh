@@ -6,7 +6,6 @@
 #define DECODED_KERNELS_CUDA_MLA_DENSE_ACCUMULATE_CUH
 
 #include "kernels/cuda/mla/dense/shared.cuh"
-#include "kernels/gpu/attention/results.cuh"
 
 namespace mla::dense {
 
@@ -17,7 +16,6 @@ template <class Half> class Accumulator : Visitor {
     DEVICE void run() {
         do {
             for (; receive() == Kind::QUERIES; pass_on()) {
-                if (at.lane == 0) s.pieces[side][at.warp] = header().piece;
                 for_each_sum([](float &x, int) { x = 0; });
                 for (pass_on(); receive() == Kind::TILE; pass_on()) add_tile();
                 store_results();
@@ -71,49 +69,41 @@ template <class Half> class Accumulator : Visitor {
         pin(sums);
     }
 
-    // Exchanges pair j of lane t with pair t of lane j, among four lanes.
-    DEVICE static void transpose_pairs(float (&x)[8], int t) {
-#pragma unroll
-        for (int bit = 1; bit < 4; bit *= 2) {
-            const bool upper = t & bit;
-#pragma unroll
-            for (int i = 0; i < 8; i++) {
-                if (i & 2 * bit) continue;
-                const float low = x[i], high = x[i | 2 * bit];
-                const float taken = lane_xor(upper ? low : high, bit);
-                x[i] = upper ? taken : low;
-                x[i | 2 * bit] = upper ? high : taken;
-            }
-        }
+    // Exchanges word j of lane t with word t of lane j, among four lanes.
+    DEVICE static uint4 transpose(uint4 words, int t) {
+        const auto trade = [&](uint32_t &low, uint32_t &high, int bit) {
+            const uint32_t taken = lane_xor(t & bit ? low : high, bit);
+            low = t & bit ? taken : low;
+            high = t & bit ? high : taken;
+        };
+        trade(words.x, words.y, 1), trade(words.z, words.w, 1);
+        trade(words.x, words.z, 2), trade(words.y, words.w, 2);
+        return words;
     }
 
     DEVICE void store_results() {
 #pragma unroll
-        for (int i = 0; i < 2 * HALF_SLABS; i++) store_slab(i / 2, i % 2);
-    }
-
-    DEVICE void store_slab(int slab, int h) {
-        const Place at;
-        const Piece &piece = s.pieces[side][at.warp];
-        float runs[2][8], bound = 0;
+        for (int h = 0; h < 2; h++) {
+            const Place at;
+            const RowEnd end = tail().ends[at.row(h)];
+            if (!any_lane(end.place)) return;
+            const bool whole = header().whole;
+            float bounds[2] = {};
 #pragma unroll
-        for (int i = 0; i < 16; i++) {
-            runs[i / 8][i % 8] = sum(slab, h, i);
-            bound = fmaxf(bound, fabsf(sum(slab, h, i)));
+            for (int i = 0; i < 16 * HALF_SLABS; i++)
+                bounds[i % 2] = fmaxf(bounds[i % 2], fabsf(sum(i / 16, h, i % 16)));
+            const ResultRow<MLA_VALUE> result(p, end.place, whole, end.factor,
+                                              lane_max<4>(fmaxf(bounds[0], bounds[1])));
+#pragma unroll
+            for (int run = 0; run < 2 * HALF_SLABS; run++) {
+                float x[8];
+#pragma unroll
+                for (int i = 0; i < 8; i++) x[i] = sum(run / 2, h, run % 2 * 8 + i);
+                const uint4 packed = transpose(result.pack(x), at.t);
+                if (end.place) result.store(side * MLA_VALUE / 2 + 32 * run + 8 * at.t, packed);
+            }
+            if (end.place && !whole) result.finish_partial(side * HALF_SLABS + at.t, end.log2_sum);
         }
-        bound = fmaxf(bound, lane_xor(bound, 1));
-        bound = fmaxf(bound, lane_xor(bound, 2));
-#pragma unroll
-        for (auto &run : runs) transpose_pairs(run, at.t);
-
-        const int row = at.row(h), group = side * HALF_SLABS + slab;
-        if (row >= piece.rows) return;
-        const Total total = tail().totals[row];
-        const ResultRow<MLA_VALUE> result(p, piece, row, total.factor, bound);
-#pragma unroll
-        for (int run = 0; run < 2; run++)
-            result.store(PARTIAL_GROUP * group + 32 * run + 8 * at.t, runs[run]);
-        if (at.t == 0) result.finish(p, piece, row, group, total.log2_sum);
     }
 };
 

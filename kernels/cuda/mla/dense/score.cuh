@@ -56,6 +56,7 @@ template <class Half> class Scorer : Visitor {
             sum[h] = 0;
             visible[h] = header().piece.visible(p, at.row(h));
         }
+        if (at.lane == 0) s.pieces[at.warp] = header().piece;
         barriers().loaded[BACK].wait(ring.parity);
 #pragma unroll
         for (int i = 0; i < HALF_STEPS; i++) {
@@ -161,9 +162,14 @@ template <class Half> class Scorer : Visitor {
         for (int h = 0; h < 2; h++) {
             sum[h] += lane_xor(sum[h], 1);
             sum[h] += lane_xor(sum[h], 2);
-            tail().totals[at.row(h)] = {sum[h] == 0 ? 0 : __fdividef(1, sum[h]),
-                                        reference[h] + __log2f(sum[h])};
         }
+        const Piece &piece = s.pieces[at.warp];
+        const float total = at.t ? sum[1] : sum[0], level = at.t ? reference[1] : reference[0];
+        if (at.t < 2)
+            tail().ends[at.row(at.t)] =
+                RowEnd::of(p, piece, at.row(at.t), total == 0 ? 0 : __fdividef(1, total),
+                           level + __log2f(total));
+        if (at.thread == 0) header().whole = piece.whole;
     }
 };
 

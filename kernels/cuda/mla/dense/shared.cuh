@@ -7,6 +7,7 @@
 #define DECODED_KERNELS_CUDA_MLA_DENSE_SHARED_CUH
 
 #include "kernels/cuda/attention/head_start.cuh"
+#include "kernels/cuda/mla/row_end.cuh"
 #include "kernels/cuda/parts/ring.cuh"
 #include "kernels/cuda/parts/tiles.cuh"
 
@@ -21,14 +22,9 @@ enum Side { FRONT, BACK, SIDES };
 // A piece is QUERIES, its tiles, then END. One more END closes the schedule's window.
 enum class Kind : int { QUERIES, TILE, END };
 
-// A row's weights are multiplied by `factor` to sum to 1.
-struct Total {
-    float factor, log2_sum;
-};
-
 union Tail {
     Slab keys, weights; // the scorer replaces one with the other
-    Total totals[ROWS]; // with END
+    RowEnd ends[ROWS];  // with END
 };
 
 struct Header {
@@ -36,6 +32,7 @@ struct Header {
     alignas(8) uint16_t present[GROUP_WARPS]; // a bit for each row that exists
     union {
         Piece piece;        // with QUERIES
+        bool whole;         // with END
         float shrink[ROWS]; // with TILE: the scorer's factor for each row's earlier sums
     };
 };
@@ -51,7 +48,7 @@ struct Shared {
     Tail tails[STAGES];
     Header headers[STAGES];
     Barriers barriers[STAGES];
-    Piece pieces[SIDES][GROUP_WARPS]; // that the accumulators' warps are at
+    Piece pieces[GROUP_WARPS]; // that the scorer's warps are at
     Schedule<GROUP_THREADS> schedule;
     HeadStart head_start;
 

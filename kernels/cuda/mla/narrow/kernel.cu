@@ -124,6 +124,11 @@ class ValueScales {
 // What the scalars of a call come to.
 struct Factors {
     float score, value;
+
+    DEVICE explicit Factors(const Params &p)
+        : value(scalar_or_one(p.cache.scale, p.shape.format == KV_FP8)) {
+        score = value * scalar_or_one(p.q_scale, p.q.dtype == DCD_E4M3) * p.sm_scale * LOG2_E;
+    }
 };
 
 template <class Format> class Attention {
@@ -217,6 +222,8 @@ template <class Format> class Attention {
     static constexpr bool SCALED = Format::SCALED;
     // Weights are 2^BOOST too large, which keeps small ones normal in f16 and cancels in the end.
     static constexpr int BOOST = IS_BF16<Half> ? 0 : 8;
+    // `top` goes this far above a new largest score, so that it seldom moves.
+    static constexpr float HEADROOM = 2;
 
     template <class T> struct alignas(sizeof(T) * OWN_TOKENS) Own { T of[OWN_TOKENS]; };
 
@@ -257,17 +264,20 @@ template <class Format> class Attention {
 #pragma unroll
             for (float &score : x) score = cap_score(p, score);
         }
-        const float old_top = top;
+        float largest = -INFINITY, shrink = 1;
 #pragma unroll
         for (int i = 0; i < OWN_TOKENS; i++) {
             if (!(present >> i & 1) || i >= visible) x[i] = -INFINITY;
-            top = fmaxf(top, x[i]);
+            largest = fmaxf(largest, x[i]);
         }
-#pragma unroll
-        for (int d = 1; d < 16; d *= 2) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, d));
-        const float shrink = fast_exp2(old_top - top);
+        if (any_lane(largest > top)) {
+            largest = lane_max<16>(largest);
+            const float old_top = top;
+            top = largest > top ? largest + HEADROOM : top;
+            shrink = fast_exp2(old_top - top);
+            sum *= shrink;
+        }
         s.shrink[own_row()] = shrink;
-        sum *= shrink;
 #pragma unroll
         for (float &score : x) {
             score = fast_exp2(score - top + BOOST);
@@ -319,8 +329,7 @@ template <class Format> class Attention {
 
 // ---- The two roles ----
 
-template <class Format>
-DEVICE void compute(const Params &p, NarrowShared<Format> &s, int warp, Factors factors) {
+template <class Format> DEVICE void compute(const Params &p, NarrowShared<Format> &s, int warp) {
     const Lane at(warp, threadIdx.x % WARP_SIZE);
     Ring<Format::STAGES> ring;
     int q_parity = 1;
@@ -329,6 +338,8 @@ DEVICE void compute(const Params &p, NarrowShared<Format> &s, int warp, Factors 
         for (HeadStartCursor cursor(s.schedule, s.head_start); cursor.next(p, piece);) {
             Attention<Format> attention(p, s, at);
             int visible = piece.visible(p, attention.own_row());
+            wait_for_previous_grid();
+            const Factors factors(p);
             if (HAS_WGMMA) s.q_full.wait(q_parity ^= 1);
             attention.read_queries(piece, factors.score);
             fence_async_proxy(); // or the next piece's copy may overtake these loads
@@ -366,16 +377,15 @@ __global__ void __maxnreg__(LAUNCH_REGISTERS) mla_narrow(const __grid_constant__
     extern __shared__ __align__(128) char memory[];
     auto &s = *reinterpret_cast<NarrowShared<Format> *>(memory);
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP_SIZE, 0);
-    open_in_groups(p, s);
+    open_in_groups(p, s, true);
     if (warp >= COMPUTE_WARPS) {
         shrink_registers<LOAD_REGISTERS>();
         load(p, s, warp - COMPUTE_WARPS);
     } else {
         grow_registers<COMPUTE_REGISTERS>();
-        const float value = scalar_or_one(p.cache.scale, p.shape.format == KV_FP8);
-        const float q_scale = scalar_or_one(p.q_scale, p.q.dtype == DCD_E4M3);
-        compute(p, s, warp, {value * q_scale * p.sm_scale * LOG2_E, value});
+        compute(p, s, warp);
     }
+    wait_for_previous_grid(); // even with no piece, the grid must not end before that one
 }
 
 template <class Format> AttentionKernel describe() {

@@ -51,7 +51,10 @@ template <class Format> class Loader {
     DEVICE void load(const Piece &piece) {
         const uint32_t own = lane / OWN_ROWS * TILE + token;
         int entry = piece.fetch(p, own);
-        if (HAS_WGMMA) load_queries(piece);
+        const char *query = query_at(p, piece.first_row + own_query());
+        pin(query);
+        wait_for_previous_grid();
+        if (HAS_WGMMA) load_queries(piece, query);
 #pragma unroll 1
         for (uint32_t first = 0; first < piece.count; first += ROUND) {
             const uint32_t at = first + own;
@@ -71,17 +74,15 @@ template <class Format> class Loader {
     Ring<Format::STAGES> ring;
     int q_parity = 0;
 
-    DEVICE void load_queries(const Piece &piece) {
+    DEVICE int own_query() const { return LOAD_WARPS * lane + warp; }
+
+    DEVICE void load_queries(const Piece &piece, const char *source) {
         const int bytes = p.q.dtype == DCD_E4M3 ? MLA_KEY : 2 * MLA_KEY;
         s.q_empty.wait(q_parity ^= 1);
-        const int own = LOAD_WARPS * lane + warp;
         const int count = (piece.rows + LOAD_WARPS - 1 - warp) / LOAD_WARPS;
         if (lane == 0) s.q_full.arrive_expecting(count * bytes);
         __syncwarp();
-        if (lane < count) {
-            const char *source = query_at(p, piece.first_row + own);
-            bulk_copy(s.q[own], source, bytes, s.q_full);
-        }
+        if (lane < count) bulk_copy(s.q[own_query()], source, bytes, s.q_full);
         __syncwarp();
     }
 
@@ -90,9 +91,9 @@ template <class Format> class Loader {
         const uint32_t existing = __ballot_sync(ALL_LANES, row.exists());
         typename Format::Scales scales;
         if (row.exists()) scales.load(row.in(p.cache.scale));
-        // Early eviction keeps the partials in the L2. With few of them it costs up to 2%.
-        const uint64_t policy =
-            p.shape.batch < p.split.teams ? evict_first_policy() : evict_normal_policy();
+        // Early eviction keeps the partials in the L2, and speeds up long reads of whole lines.
+        const bool early = p.shape.batch < p.split.teams || Format::ROW_BYTES % 128 == 0;
+        const uint64_t policy = early ? evict_first_policy() : evict_normal_policy();
 #pragma unroll 1
         for (int tile = 0; tile < tiles; tile++, ring.advance()) {
             const uint32_t present = existing >> tile * OWN_ROWS & ((1u << OWN_ROWS) - 1);

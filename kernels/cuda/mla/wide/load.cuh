@@ -92,10 +92,6 @@ template <class S> class Loader : Place {
         const uint32_t present = __ballot_sync(ALL_LANES, row.exists()) & 0xffff;
         Mxfp4Scales scales;
         if constexpr (MXFP4) scales.fetch(p, row, half);
-        // The team's members take turns to bring a row to the L2 while its place is still in use.
-        if (row.exists() && half == 0 && token % gridDim.x == this_member())
-            bulk_prefetch_l2(source, ROW_BYTES);
-
         s.step_free[ring.slot][warp].wait(ring.parity ^ 1);
         if (present != 0xffff) zero_rows(~present & 0xffff);
         if constexpr (MXFP4) scales.store(s.scales[ring.slot], token, half);
@@ -106,7 +102,8 @@ template <class S> class Loader : Place {
             full.arrive_expecting(__popc(present) * ROW_BYTES);
         }
         if (half == 0 && row.exists())
-            bulk_copy(s.tiles[ring.slot] + S::row_offset(token), source, ROW_BYTES, full);
+            bulk_copy(s.tiles[ring.slot] + S::row_offset(token), source, ROW_BYTES, full,
+                      p.split.members == 1 ? evict_first_policy() : evict_normal_policy());
         __syncwarp();
         ring.advance();
     }

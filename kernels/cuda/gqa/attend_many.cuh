@@ -1,22 +1,22 @@
-// One warp's arithmetic, on mma.m16n8k16 with 16 query rows as its rows. Lane 4 g + t holds query
-// rows g and g + 8, and of each eight tokens or columns those numbered 2 t and 2 t + 1.
-#ifndef DECODED_KERNELS_CUDA_GQA_ATTEND_CUH
-#define DECODED_KERNELS_CUDA_GQA_ATTEND_CUH
+// One warp's arithmetic in a prompt, on mma.m16n8k16 with 16 query rows as its rows. Lane 4 g + t
+// holds query rows g and g + 8, and of each eight tokens or columns those numbered 2 t and 2 t + 1.
+#ifndef DECODED_KERNELS_CUDA_GQA_ATTEND_MANY_CUH
+#define DECODED_KERNELS_CUDA_GQA_ATTEND_MANY_CUH
 
 #include "kernels/cuda/attention/weights.cuh"
 #include "kernels/cuda/gqa/shared.cuh"
 
 namespace gqa {
 
-template <class T> class Attention {
+template <class T> class ManyRows {
   public:
     using Slot = typename Shared<T>::Slot;
 
-    DEVICE Attention(const Params &p, Shared<T> &s, const Piece &piece) : s(s) {
+    DEVICE ManyRows(const Params &p, Shared<T> &s, const Piece &piece) : s(s) {
 #pragma unroll
         for (int h = 0; h < 2; h++) {
             const int seen = piece.visible(p, min(row(h), piece.rows - 1));
-            visible[h] = first_row < piece.rows ? seen - T::first_token() : 0;
+            visible[h] = first_row < piece.rows ? seen : 0;
         }
     }
 
@@ -24,11 +24,10 @@ template <class T> class Attention {
     DEVICE bool sees_more() const { return any_lane(visible[1] > 0); }
 
     DEVICE void score(const Slot &keys) {
-        // With few sums, every mma would wait for the last.
-        constexpr int CHAINS = EIGHTS == 2 ? 2 : 1, STEPS = T::FP8 ? 4 : 2;
+        constexpr int STEPS = T::FP8 ? 4 : 2;
         const uint32_t query = shared_address(&s.queries[first_row + lane % 16][lane / 16]);
         const uint32_t key = shared_address(&keys[lane % 8][lane / 8]);
-        float dots[CHAINS][EIGHTS][4] = {};
+        float dots[EIGHTS][4] = {};
 #pragma unroll
         for (int part = 0; part < T::ROW_BYTES / 64; part++) {
             uint32_t a[STEPS][4];
@@ -42,16 +41,14 @@ template <class T> class Attention {
                 for (int i = 0; i < STEPS; i++) {
                     const uint2 b =
                         T::FP8 ? e4m3x4_to_f16(raw[i]) : uint2{raw[2 * i % 4], raw[2 * i % 4 + 1]};
-                    mma_16x8x16<Half>(dots[i % CHAINS][j], a[i], b.x, b.y);
+                    mma_16x8x16<Half>(dots[j], a[i], b.x, b.y);
                 }
             }
         }
         const float to_log2[2] = {s.to_log2[row(0)], s.to_log2[row(1)]};
 #pragma unroll
-        for (int n = 0; n < 4 * EIGHTS; n++) {
-            const float rest = CHAINS > 1 ? dots[CHAINS - 1][n / 4][n % 4] : -0.0f;
-            scores[n / 4][n % 4] = (dots[0][n / 4][n % 4] + rest) * to_log2[n / 2 % 2];
-        }
+        for (int n = 0; n < 4 * EIGHTS; n++)
+            scores[n / 4][n % 4] = dots[n / 4][n % 4] * to_log2[n / 2 % 2];
     }
 
     DEVICE void add(const Slot &values) {
@@ -61,13 +58,12 @@ template <class T> class Attention {
         for (int first = 0; first < T::TILE; first += 16) add_16_tokens(values, first);
     }
 
-    // Leaves the warp's part of the results in shared memory.
+    // Leaves the warp's results in shared memory.
     DEVICE void finish(int rows) const {
-        const int part = T::APART ? T::warp() : 0;
 #pragma unroll
         for (int h = 0; h < 2; h++) {
             if (first_row + 8 * h >= rows) break;
-            float *own = s.sums.of[part][row(h)];
+            float *own = s.sums.of[0][row(h)];
 #pragma unroll
             for (int c = 0; c < T::CHUNKS; c++) {
                 const int even = c / 2 * 2, i = 2 * h + c % 2; // see add_16_tokens
@@ -78,7 +74,7 @@ template <class T> class Attention {
                     *reinterpret_cast<float2 *>(own + 8 * c + 2 * t) = {sums[c][2 * h],
                                                                         sums[c][2 * h + 1]};
             }
-            if (t == 0) s.sums.totals[part][row(h)] = {weight_sums[2 * h], references[h]};
+            if (t == 0) s.sums.totals[0][row(h)] = {weight_sums[2 * h], references[h]};
         }
     }
 
@@ -87,7 +83,7 @@ template <class T> class Attention {
     static constexpr int EIGHTS = T::TILE / 8; // of tokens
 
     Shared<T> &s;
-    const int lane = T::lane(), t = lane % 4, first_row = T::APART ? 0 : T::warp() * WARP_ROWS;
+    const int lane = T::lane(), t = lane % 4, first_row = T::warp() * WARP_ROWS;
     int visible[2]; // tokens, from this tile's first
     bool fresh = true;
     float scores[EIGHTS][4];
@@ -132,7 +128,7 @@ template <class T> class Attention {
         }
     }
 
-    // A product with ones sums the weights as they were rounded. ldmatrix moves fp8 values in
+    // ldmatrix moves fp8 values in
     // pairs of columns, so the even ones of each 16 go to one sum and the odd ones to the next.
     DEVICE void add_16_tokens(const Slot &values, int first) {
         uint32_t weights[4];
@@ -142,8 +138,7 @@ template <class T> class Attention {
             weights[n] = pack_pair<Half>(fast_exp2(pair[0] - references[n % 2]),
                                          fast_exp2(pair[1] - references[n % 2]));
         }
-        constexpr uint32_t ONES = IS_BF16<Half> ? 0x3f803f80 : 0x3c003c00;
-        mma_16x8x16<Half>(weight_sums, weights, ONES, ONES);
+        mma_16x8x16<Half>(weight_sums, weights, ONES<Half>, ONES<Half>);
 
         const uint32_t address = shared_address(&values[first + lane % 16][lane / 16]);
 #pragma unroll
