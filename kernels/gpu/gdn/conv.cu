@@ -14,7 +14,9 @@ namespace {
 constexpr int THREADS = 256, RUN = 8;
 constexpr int PROMPT_LANES = 32, PROMPT_RUNS = 16, PROMPT_THREADS = PROMPT_LANES * PROMPT_RUNS;
 
-struct Call : ConvLaunch {
+struct Call {
+    int longest; // of the requests that `convolve` takes
+    bool constant;
     Batch batch;
     operand x, out;
     gdn_filter filter;
@@ -146,7 +148,7 @@ dcd_code launch_as(const Call &call, backend_stream *stream, dcd_error *error) {
         const dim3 grid(divide_up(words, lanes), call.batch.batch);
         return launch_kernel(kernel, {grid, threads, 0, 1, true}, stream, error, call);
     };
-    if (call.all) TRY(launch(convolve<Word>, THREADS, THREADS));
+    TRY(launch(convolve<Word>, THREADS, THREADS));
     if (call.longest == MAX_TOKENS) return DCD_OK;
     return launch(convolve_prompts<Word>, PROMPT_LANES, PROMPT_THREADS);
 }
@@ -162,10 +164,7 @@ dcd_code launch(const op_plan *, const op_args *all, const op_context *context, 
     TRY(start_batch(args.requests, context, context->workspace, &batch, error));
     const bool constant = is_constant(context, CONV_WEIGHT, args.filter.weight) &&
                           is_constant(context, CONV_BIAS, args.filter.bias);
-    constexpr int LONGEST = 4 * RUN;
-    const bool prompts = !batch.drafts && batch.tokens > batch.batch && batch.tokens > LONGEST;
-    return launch_conv(args, batch, {prompts ? LONGEST : MAX_TOKENS, true, constant},
-                       context->stream, error);
+    return launch_conv(args, batch, constant, context->stream, error);
 }
 
 } // namespace
@@ -177,9 +176,17 @@ dcd_code prepare_conv(const device_info *device, dcd_error *error) {
     return DCD_OK;
 }
 
-dcd_code launch_conv(const gdn_conv_args &args, const Batch &batch, ConvLaunch how,
+dcd_code launch_conv(const gdn_conv_args &args, const Batch &batch, bool constant,
                      backend_stream *stream, dcd_error *error) {
-    const Call call = {how, batch, args.x, args.out, args.filter, args.shape.channels};
+    constexpr int LONGEST = 4 * RUN;
+    const bool prompts = !batch.drafts && batch.tokens > batch.batch && batch.tokens > LONGEST;
+    const Call call = {prompts ? LONGEST : MAX_TOKENS,
+                       constant,
+                       batch,
+                       args.x,
+                       args.out,
+                       args.filter,
+                       args.shape.channels};
     const operand &state = args.filter.state;
     const bool pairs = call.channels % 2 == 0 && holds_pairs(call.x) && holds_pairs(call.out) &&
                        holds_pairs(state) && state.stride[1] % 4 == 0 && state.stride[2] == 2;

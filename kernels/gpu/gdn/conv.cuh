@@ -7,13 +7,8 @@
 namespace gdn {
 
 dcd_code prepare_conv(const device_info *device, dcd_error *error);
-// Convolves the requests of more than `longest` tokens, and with `all` the others too. `constant`:
-// the weight and the bias may be read before the previous kernel has ended.
-struct ConvLaunch {
-    int longest;
-    bool all, constant;
-};
-dcd_code launch_conv(const gdn_conv_args &args, const Batch &batch, ConvLaunch how,
+// `constant`: the weight and the bias may be read before the previous kernel has ended.
+dcd_code launch_conv(const gdn_conv_args &args, const Batch &batch, bool constant,
                      backend_stream *stream, dcd_error *error);
 
 } // namespace gdn

@@ -46,6 +46,15 @@ DEVICE void remember(uint32_t (&history)[HISTORY], uint32_t newest) {
     history[HISTORY - 1] = newest;
 }
 
+// One token of two channels.
+DEVICE uint32_t convolve_pair(const Filter (&filters)[2], uint32_t (&history)[HISTORY],
+                              uint32_t pair) {
+    const uint32_t result = pack_pair<bf16>(filters[0].apply(history, pair, false),
+                                            filters[1].apply(history, pair, true));
+    remember(history, pair);
+    return result;
+}
+
 template <class Word>
 DEVICE Word &state_word(const gdn_filter &tensors, int slot, int row, int64_t channel) {
     const operand &state = tensors.state;

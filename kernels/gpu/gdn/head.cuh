@@ -17,15 +17,17 @@ struct Mixers;
 struct Decode {
     Batch batch;
     operand qkv, a, b, a_log, dt_bias, state, gate, norm_weight, out, log;
-    gdn_filter filter; // for decode_tokens
+    gdn_filter filter;
     gdn_decode_shape shape;
     float scale, norm_eps;
     // What may be read before the previous kernel has ended: the weights; and with them the
     // indices, the states and the logs.
     bool early_weights, early_state;
-    int longest;       // of the requests that decode_tokens runs
-    uint32_t *readers; // for each request and key head; see tokens.cuh
-    Mixers *mixers;    // see prompts.cuh
+    int longest;           // of the requests that decode_tokens runs
+    int resident_requests; // whose blocks of decode_logged the card holds at a time
+    uint32_t *readers;     // for each request and key head; see tokens.cuh
+    Mixers *mixers;        // see prompts.cuh
+    operand convolved;     // a prompt's qkv, after the convolution if there is one
 };
 
 // Fills all before `longest`. `verdict` is in the workspace.
@@ -63,6 +65,10 @@ struct Head {
     // The first channel of q, k or v, for `part` 0, 1 or 2.
     DEVICE int channel(int part) const {
         return (part * call.shape.key_heads + (part == 2 ? value : key)) * GDN_HEAD;
+    }
+    // False for the q and k of all but one of the heads that share them.
+    DEVICE bool owns(int part) const {
+        return part == 2 || value == key * (call.shape.value_heads / call.shape.key_heads);
     }
     // Of qkv, a or b.
     static DEVICE const uint16_t *row(const operand &tensor, int token) {

@@ -11,7 +11,7 @@ using bf16 = __nv_bfloat16;
 constexpr float L2_NORM_EPS = 1e-6f;
 
 // Good for a 16-bit result, not for the f32 state.
-DEVICE float fast_sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+DEVICE float fast_sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-1.44269504f * x)); }
 
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
 

@@ -4,9 +4,9 @@
 // adds u_t k_t^T to the state. With S the state before the chunk, g_t the decay since then, and
 // D[t][j] the decay from token j to token t:
 //
-//   w_t = of_v[t] v_t - of_sk[t] S k_t             u_t, if no other token came before
-//   u   = (I + A)^-1 w                             A[t][j] = beta_t D[t][j] k_t . k_j / |k_t|^2, j
-//   < t o_t = of_sq[t] S q_t + (M u)_t                 M[t][j] = D[t][j] q_t . k_j / |q_t|, j <= t
+//   w_t = of_v[t] v_t - of_sk[t] S k_t    u_t, if no other token came before
+//   u   = (I + A)^-1 w                    A[t][j] = beta_t D[t][j] k_t . k_j / |k_t|^2, j < t
+//   o_t = of_sq[t] S q_t + (M u)_t        M[t][j] = D[t][j] q_t . k_j / |q_t|, j <= t
 //   S'  = g_15 S + sum of D[15][j] u_j k_j^T
 //
 // Decays are multiplied and never divided, so none overflows or cancels. A short chunk ends with
@@ -18,16 +18,26 @@
 
 namespace gdn {
 
-constexpr int CHUNK_THREADS = GDN_HEAD / SIDE * WARP_SIZE, GATE_WARP = 3;
+constexpr int CHUNK_THREADS = GDN_HEAD / SIDE * WARP_SIZE, GATE_WARP = 7;
 
 // A value for each token and channel. The padding spreads the rows over the banks.
 using Vectors = uint16_t[SIDE][GDN_HEAD + 8];
+
+// Up to 16 tokens.
+struct Span {
+    uint32_t word;
+
+    static DEVICE Span of(int first, int count) { return {uint32_t(first) * 32 + count}; }
+    DEVICE int first() const { return word / 32; }
+    DEVICE int count() const { return word % 32; }
+};
 
 struct alignas(16) Mixers {
     // From w, as sums of bf16 parts: to each D[15][j] u_j, and to M u.
     uint16_t to_state[3][SIDE][SIDE], to_output[3][SIDE][SIDE];
     float2 of_v[SIDE / 2], of_sk[SIDE / 2], of_sq[SIDE / 2];
     float decay;
+    Span finished; // the tokens whose o has been written
 };
 
 using Square = float[SIDE][SIDE + 4];
@@ -75,18 +85,18 @@ DEVICE void invert(const Square &a, int j, Square &inverse) {
     for (int t = 0; t < SIDE; t++) inverse[t][j] = column[t];
 }
 
-// The whole block calls this, once it can see q and k. Lane t of GATE_WARP has token t's decay and
-// beta in `gates`.
+// The whole block calls this, once it has stored q and k. Lane t of GATE_WARP has token t's decay
+// and beta in `gates`.
 DEVICE void work_out(const Vectors &q, const Vectors &k, float2 gates, float scale,
                      Mixers &mixers) {
     __shared__ Scratch scratch;
     const int warp = threadIdx.x / WARP_SIZE;
     const int t = threadIdx.x / SIDE, j = threadIdx.x % SIDE;
-    if (warp < GATE_WARP) {
+    if (warp == GATE_WARP) spread_decays(gates.x, gates.y, scratch);
+    __syncthreads();
+    if (warp < 3) {
         Square &products = warp == 0 ? scratch.k_k : warp == 1 ? scratch.q_k : scratch.q_q;
         multiply_vectors(warp == 0 ? k : q, warp == 2 ? q : k, products);
-    } else if (warp == GATE_WARP) {
-        spread_decays(gates.x, gates.y, scratch);
     }
     __syncthreads();
 

@@ -1,234 +1,172 @@
 // gdn_decode for prompts, in chunks of 16 tokens on the matrix cores. mixers.cuh has the
-// arithmetic.
+// arithmetic, and chunks.cuh what comes before and after. Short requests, faults and idle tokens
+// are left to decode_tokens, which has run before and has emptied the logs.
 //
-// `prepare_prompts` works out the mixers of all chunks at once. `run_prompts` then takes a head
-// through its chunks in order; warp w holds rows 16 w to 16 w + 15 of the state as eight tiles.
-// Both leave short requests, faults and idle tokens to decode_tokens, which has run before them and
-// has emptied the logs.
+// A block takes a *band* of 32 rows of a head through its chunks in order, with one barrier a
+// chunk:
+//
+//   warps 0 to 3   hold the state, 16 rows by 64 columns each. Before the barrier they multiply it
+//                  by k and q. After it they add up the two halves, and update it.
+//   warps 4, 5     turn the same sums into 16 rows of o.
+//   warps 6, 7     copy the inputs, a few chunks ahead.
 #ifndef DECODED_KERNELS_GPU_GDN_PROMPTS_CUH
 #define DECODED_KERNELS_GPU_GDN_PROMPTS_CUH
 
-#include "kernels/gpu/gdn/mixers.cuh"
-#include "kernels/gpu/gdn/pieces.cuh"
+#include "kernels/gpu/gdn/chunks.cuh"
+#include "kernels/gpu/gdn/state_tiles.cuh"
 
 namespace gdn::prompts {
 
-constexpr int TILES = GDN_HEAD / SIDE;
-constexpr int SHORT = 7; // the most tokens of a request that is no prompt
+constexpr int BAND = 2 * SIDE, BANDS = GDN_HEAD / BAND;
+constexpr int STATE_WARPS = 4, FIRST_LOADER = 6, LOADERS = 2 * WARP_SIZE;
+
+enum { K, Q };
 
 struct alignas(16) Inputs {
-    Vectors q, k, v;
+    Vectors keys[2];
+    uint16_t v[SIDE][BAND + 8];
     Mixers mixers;
 };
 
-// Where a prompt's mixers begin. No two prompts' overlap.
-__host__ __device__ constexpr int first_mixers(int request, int first_token) {
-    const int most_before = first_token / (SHORT + 1);
-    return first_token / SIDE + (request < most_before ? request : most_before);
-}
+struct Shared {
+    Inputs inputs[CHUNKS_AHEAD + 1];
+    Product products[2][BAND / SIDE][2]; // S k and S q; chunks take turns
+};
 
-// Starts the copy of the thread's piece of q, k or v, for `part` 0, 1 or 2.
-DEVICE void fetch(const Head &head, const uint16_t *qkv, bool real, int part, Vectors &vectors) {
-    if (own_token() < SIDE)
-        copy_16(&own_piece(vectors[own_token()]), qkv + head.channel(part) + own_column(), real);
-}
+// What a block's roles have in common. Each meets the others once at the start, and once a chunk.
+struct Walk {
+    const Head &head;
+    const Request &request;
+    Shared &shared;
+    Mixers *mixers;
+    int first_row; // of the band
 
-// Grid: (mixers, HV).
-static __global__ void __launch_bounds__(CHUNK_THREADS)
-    prepare_prompts(const __grid_constant__ Decode parameters) {
-    __shared__ Inputs in;
-    __shared__ int found; // the chunk's first token times 32, plus its count
-    const Decode &call = hold_parameters(parameters);
-    const Head head(call, blockIdx.y);
-    start_next_grid();
-    wait_for_previous_grid();
-    const Decay decay(head);
-    bool finds = false;
+    DEVICE int chunks() const { return divide_up(request.count, SIDE); }
+    DEVICE Inputs &inputs(unsigned c) const { return shared.inputs[c % (CHUNKS_AHEAD + 1)]; }
+    DEVICE auto &products(int c, int group) const { return shared.products[c & 1][group]; }
+    DEVICE Factors<3> own_w(int c, int group) const {
+        return surprise(inputs(c).mixers, products(c, group)[K],
+                        load_transposed(inputs(c).v, group * SIDE));
+    }
+
+    template <bool F32> DEVICE void carry_state(int group, int half) const {
+        StateTiles<F32> state = {first_row + group * SIDE, half};
+        state.load(head, request.source);
+        __syncthreads();
 #pragma unroll 1
-    for (int r = threadIdx.x; r < call.batch.batch; r += CHUNK_THREADS) {
-        const int first = load_index(call.batch.cu_seqlens, r);
-        const int end = load_index(call.batch.cu_seqlens, r + 1);
-        if (!is_range(first, end, call.batch.tokens, MAX_TOKENS) || end - first <= SHORT) continue;
-        const int start = first + (static_cast<int>(blockIdx.x) - first_mixers(r, first)) * SIDE;
-        if (start < first || start >= end) continue;
-        found = start * 32 + min(end - start, SIDE);
-        finds = true;
-    }
-    if (!__syncthreads_or(finds)) return;
-
-    const int first = found / 32, count = found % 32;
-    const uint16_t *qkv = head.row(call.qkv, first + own_token());
-    fetch(head, qkv, own_token() < count, 0, in.q);
-    fetch(head, qkv, own_token() < count, 1, in.k);
-    float2 gates = {1, 0};
-    if (threadIdx.x / WARP_SIZE == GATE_WARP && tile_lane() < count) {
-        const uint16_t a = head.row(call.a, first + tile_lane())[head.value];
-        const uint16_t b = head.row(call.b, first + tile_lane())[head.value];
-        gates = {decay.of(call, a), sigmoid(bf16_to_float(b))};
-    }
-    wait_for_async_copies();
-    __syncthreads();
-    work_out(in.q, in.k, gates, call.scale,
-             call.mixers[size_t{gridDim.x} * head.value + blockIdx.x]);
-}
-
-// sums += w * matrix^T, from those products of their parts that f32 can tell.
-DEVICE void mix(Tile &sums, const Factors<3> &w, const uint16_t (&matrix)[3][SIDE][SIDE]) {
-#pragma unroll
-    for (int i = 2; i >= 0; i--) w.multiply(sums, load_factor(matrix[i], 0), 3 - i);
-}
-
-template <bool F32> struct State {
-    Quad quads[TILES][TILE_QUADS]; // a lane's pairs, once `settle` has run
-
-    static DEVICE int first_row() { return threadIdx.x / WARP_SIZE * SIDE; }
-
-    template <class Visit> DEVICE void each(const Head &head, int slot, Visit visit) {
-#pragma unroll
-        for (int i = 0; i < TILE_QUADS; i++)
-#pragma unroll
-            for (int j = 0; j < TILES; j++)
-                visit(quads[j][i], head.line(head.call.state, slot, first_row() + pair_row(i)),
-                      j * SIDE + quad_column());
-    }
-
-    DEVICE void load(const Head &head, int slot) {
-        each(head, slot, [](Quad &quad, char *row, int column) { quad.load<F32>(row, column); });
-    }
-    DEVICE void settle(const Head &head) {
-        each(head, 0, [&](Quad &quad, char *, int) {
-            quad.widen<F32>(head.call.state.dtype);
-            exchange(quad.value);
-        });
-    }
-    DEVICE void store(const Head &head, int slot) {
-        each(head, slot, [&](Quad quad, char *row, int column) {
-            exchange(quad.value);
-            quad.store<F32>(head.call.state.dtype, row, column);
-        });
-    }
-
-    DEVICE float &at(int j, int p, int i) {
-        return quads[j][p % TILE_QUADS].value[p / TILE_QUADS * 2 + i];
-    }
-
-    // Gives w, and leaves the warp's rows of o for all 16 tokens.
-    DEVICE Factors<3> recall(const Inputs &in, Vectors &o) {
-        Tile s_k = {}, s_q = {}, w;
-#pragma unroll
-        for (int j = 0; j < TILES; j++) {
-            Tile tile;
-#pragma unroll
-            for (int p = 0; p < PAIRS; p++) tile.pair[p] = {at(j, p, 0), at(j, p, 1)};
-            const Factors<2> state(tile);
-            state.multiply(s_k, load_factor(in.k, j * SIDE));
-            state.multiply(s_q, load_factor(in.q, j * SIDE));
+        for (int c = 0; c < chunks(); c++) {
+            const Inputs &in = inputs(c);
+            state.multiply(in.keys, products(c, group));
+            __syncthreads();
+            state.update(in.mixers, own_w(c, group), in.keys[K]);
         }
-        const Factor values = load_transposed(in.v, first_row());
-#pragma unroll
-        for (int p = 0; p < PAIRS; p++) {
-            const int t = pair_column(p) / 2;
-            const float2 v = unpack_pair<bf16>(values.pair[p]), of_v = in.mixers.of_v[t];
-            const float2 of_sk = in.mixers.of_sk[t], of_sq = in.mixers.of_sq[t];
-            w.pair[p] = {of_v.x * v.x - of_sk.x * s_k.pair[p].x,
-                         of_v.y * v.y - of_sk.y * s_k.pair[p].y};
-            s_q.pair[p] = {of_sq.x * s_q.pair[p].x, of_sq.y * s_q.pair[p].y};
-        }
-        const Factors<3> parts(w);
-        mix(s_q, parts, in.mixers.to_output);
-#pragma unroll
-        for (int p = 0; p < PAIRS; p++) {
-            const uint32_t codes = pack_pair<bf16>(s_q.pair[p].x, s_q.pair[p].y);
-            o[pair_column(p)][first_row() + pair_row(p)] = codes;
-            o[pair_column(p) + 1][first_row() + pair_row(p)] = codes >> 16;
-        }
-        return parts;
+        state.store(head, request.source);
     }
 
-    // The matrix cores cut their sums off and do not round them, so the state stays out of those.
-    DEVICE void update(const Inputs &in, const Factors<3> &w) {
-        Tile sums = {};
-        mix(sums, w, in.mixers.to_state);
-        const Factors<3> u(sums);
-        const float decay = in.mixers.decay;
-#pragma unroll
-        for (int j = 0; j < TILES; j++) {
-            Tile added = {};
-            u.multiply(added, load_transposed(in.k, j * SIDE));
+    DEVICE void write_outputs(int group) const {
+        const operand &out = head.call.out;
+        uint16_t *first = head.vector(out, request.first) + first_row + group * SIDE;
+        const int64_t step = out.stride[0] / 2;
+        __syncthreads();
+#pragma unroll 1
+        for (int c = 0; c < chunks(); c++, first += SIDE * step) {
+            const Inputs &in = inputs(c);
+            const int count = min(request.count - c * SIDE, SIDE);
+            __syncthreads();
+            Tile o;
 #pragma unroll
             for (int p = 0; p < PAIRS; p++) {
-                at(j, p, 0) = fmaf(decay, at(j, p, 0), added.pair[p].x);
-                at(j, p, 1) = fmaf(decay, at(j, p, 1), added.pair[p].y);
+                const float2 s_q = products(c, group)[Q].pair(p);
+                const float2 of_sq = in.mixers.of_sq[pair_column(p) / 2];
+                o.pair[p] = {of_sq.x * s_q.x, of_sq.y * s_q.y};
             }
+            mix(o, own_w(c, group), in.mixers.to_output);
+#pragma unroll
+            for (int p = 0; p < PAIRS; p++) {
+                const uint32_t codes = pack_pair<bf16>(o.pair[p].x, o.pair[p].y);
+                uint16_t *own = first + pair_column(p) * step + pair_row(p);
+                if (pair_column(p) < count) own[0] = codes;
+                if (pair_column(p) + 1 < count) own[step] = codes >> 16;
+            }
+            if (first_row + group + tile_lane() == 0)
+                mixers[c].finished = Span::of(request.first + c * SIDE, count);
         }
+    }
+
+    // A token's pieces go to TOKEN_LANES neighbouring threads.
+    DEVICE void start_copies(int c, int thread) const {
+        constexpr int TOKEN_LANES = LOADERS / SIDE, MIXER_PIECES = sizeof(Mixers) / 16;
+        Inputs &in = inputs(c);
+        const int t = thread / TOKEN_LANES, column = thread % TOKEN_LANES * 8;
+        const bool real = c * SIDE + t < request.count;
+        const uint16_t *row = head.row(head.call.convolved, request.first + c * SIDE + t) + column;
+#pragma unroll
+        for (int i = 0; i < GDN_HEAD; i += 8 * TOKEN_LANES) {
+            copy_16(&in.keys[Q][t][column + i], row + head.channel(0) + i, real);
+            copy_16(&in.keys[K][t][column + i], row + head.channel(1) + i, real);
+        }
+        if (column < BAND) copy_16(&in.v[t][column], row + head.channel(2) + first_row, real);
+#pragma unroll
+        for (int i = 0; i < MIXER_PIECES; i += LOADERS)
+            if (i + thread < MIXER_PIECES)
+                copy_16(reinterpret_cast<uint4 *>(&in.mixers) + i + thread,
+                        reinterpret_cast<const uint4 *>(mixers + c) + i + thread, c < chunks());
+        commit_async_copies();
+    }
+
+    DEVICE void load(int thread) const {
+#pragma unroll 1
+        for (int c = -CHUNKS_AHEAD; c < chunks(); c++) {
+            if (c >= -1) {
+                wait_for_async_groups<CHUNKS_AHEAD - 2>(); // chunk c + 1 has come
+                __syncthreads();
+            }
+            start_copies(c + CHUNKS_AHEAD, thread);
+        }
+        wait_for_async_groups<0>();
     }
 };
 
-// Grid: (HV, requests), the last request first, since a pass has its prompt there. A round starts
-// the next chunk's copies, finishes the last chunk's outputs, and runs its own.
+// The convolution's state becomes the prompt's last tokens.
+DEVICE void keep_history(const Head &head, const Request &request, int part) {
+    if (!head.call.shape.convolves || part > 2 || !head.owns(part) || threadIdx.x >= GDN_HEAD)
+        return;
+    const int channel = head.channel(part) + threadIdx.x;
+    uint16_t last[HISTORY];
+#pragma unroll
+    for (int i = 0; i < HISTORY; i++)
+        last[i] = head.row(head.call.qkv, request.first + request.count - HISTORY + i)[channel];
+#pragma unroll
+    for (int i = 0; i < HISTORY; i++)
+        state_word<uint16_t>(head.call.filter, request.source, i, channel) = last[i];
+}
+
+// Grid: (BANDS * HV, requests), the last request first, since a pass has its prompt there.
 template <bool F32>
-__global__ void __launch_bounds__(CHUNK_THREADS, 1)
+__global__ void __launch_bounds__(CHUNK_THREADS, 2)
     run_prompts(const __grid_constant__ Decode parameters) {
-    __shared__ Inputs inputs[2];
-    __shared__ __attribute__((aligned(16))) Vectors outputs[2];
-    __shared__ __attribute__((aligned(16))) float weights[GDN_HEAD];
     const Decode &call = hold_parameters(parameters);
-    const int index = gridDim.y - 1 - blockIdx.y;
-    const Head head(call, blockIdx.x);
-    start_next_grid();
+    const int index = gridDim.y - 1 - blockIdx.y, band = blockIdx.x % BANDS;
+    const Head head(call, blockIdx.x / BANDS);
     wait_for_previous_grid();
     Task &task = agree_on_task(call.batch, index);
     const Request request = task.request;
     if (!request.live || request.count <= SHORT) return;
+    keep_history(head, request, band);
     if (LogLength(head, request).share(head, index, task) < 0) return;
 
-    const Mixers *mixers = call.mixers + first_mixers(index, request.first) +
-                           int64_t{head.value} * first_mixers(call.batch.batch, call.batch.tokens);
-    const int token = request.first + own_token();
-    const uint16_t *qkv = head.row(call.qkv, token), *gate = head.vector(call.gate, token);
-    uint16_t *out = head.vector(call.out, token);
-    const auto is_real = [&](int c) { return own_token() < min(request.count - c * SIDE, SIDE); };
-    const auto start = [&](int c) {
-        Inputs &in = inputs[c % 2];
-        fetch(head, qkv, is_real(c), 0, in.q);
-        fetch(head, qkv, is_real(c), 1, in.k);
-        fetch(head, qkv, is_real(c), 2, in.v);
-        if (threadIdx.x < sizeof(Mixers) / 16)
-            copy_16(reinterpret_cast<uint4 *>(&in.mixers) + threadIdx.x,
-                    reinterpret_cast<const uint4 *>(mixers + c) + threadIdx.x,
-                    c * SIDE < request.count);
-        qkv += SIDE / 2 * call.qkv.stride[0];
-    };
-    uint4 gates = {};
-    const auto finish = [&](int c) {
-        const uint4 o = own_piece(outputs[c & 1][own_token() % SIDE]);
-        const uint4 result = gated_norm(call, o, gates, weights);
-        if (c >= 0 && is_real(c)) own_piece(out + c * SIDE / 2 * call.out.stride[0]) = result;
-    };
-
-    State<F32> state;
-    start(0);
-    state.load(head, request.source);
-    if (threadIdx.x < GDN_HEAD)
-        weights[threadIdx.x] =
-            RawFloat::load(call.norm_weight.dtype, call.norm_weight.data, threadIdx.x)
-                .widen(call.norm_weight.dtype);
-    state.settle(head);
-    const int chunks = divide_up(request.count, SIDE);
-#pragma unroll 1
-    for (int c = 0; c < chunks; c++) {
-        wait_for_async_copies();
-        __syncthreads();
-        start(c + 1);
-        finish(c - 1);
-        if (is_real(c)) gates = load_piece(gate);
-        gate += SIDE / 2 * call.gate.stride[0];
-        state.update(inputs[c % 2], state.recall(inputs[c % 2], outputs[c % 2]));
-    }
-    wait_for_async_copies();
-    __syncthreads();
-    finish(chunks - 1);
-    state.store(head, request.source);
+    Mixers *mixers = call.mixers + first_mixers(index, request.first) +
+                     int64_t{head.value} * first_mixers(call.batch.batch, call.batch.tokens);
+    const Walk walk = {head, request, *reinterpret_cast<Shared *>(dynamic_shared()), mixers,
+                       band * BAND};
+    const int warp = lane_read<int>(threadIdx.x / WARP_SIZE, 0);
+    start_next_grid();
+    if (warp < STATE_WARPS)
+        walk.carry_state<F32>(warp / 2, warp % 2);
+    else if (warp < FIRST_LOADER)
+        walk.write_outputs(warp - STATE_WARPS);
+    else
+        walk.load(threadIdx.x - FIRST_LOADER * WARP_SIZE);
 }
 
 } // namespace gdn::prompts

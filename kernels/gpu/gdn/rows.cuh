@@ -31,21 +31,32 @@ template <bool F32, int ROWS = GDN_HEAD / ROW_STEP> struct Rows {
             for (int i = 0; i < ROWS; i++) visit(quads[i][j], i, column(j));
     }
 
+    // Of the thread's first quad in each row.
+    struct Lines {
+        char *of[ROWS];
+    };
+    DEVICE Lines lines(const Head &head, int slot) const {
+        Lines found;
+#pragma unroll
+        for (int i = 0; i < ROWS; i++) {
+            found.of[i] = head.line(head.call.state, slot, row(i)) + column(0) * (F32 ? 4 : 2);
+            pin(found.of[i]);
+        }
+        return found;
+    }
+
     // `widen` must follow, and waits for the loads.
     DEVICE void load(const Head &head, int slot) {
-        each([&](Quad &quad, int i, int at) {
-            quad.load<F32>(head.line(head.call.state, slot, row(i)), at);
-        });
+        const Lines from = lines(head, slot);
+        each([&](Quad &quad, int i, int at) { quad.load<F32>(from.of[i], at - column(0)); });
     }
     DEVICE void widen(const Head &head) {
         each([&](Quad &quad, int, int) { quad.widen<F32>(head.call.state.dtype); });
     }
     DEVICE void store(const Head &head, int slot) {
         const dcd_dtype dtype = head.call.state.dtype;
-        char *lines[ROWS];
-#pragma unroll
-        for (int i = 0; i < ROWS; i++) lines[i] = head.line(head.call.state, slot, row(i));
-        each([&](Quad &quad, int i, int at) { quad.store<F32>(dtype, lines[i], at); });
+        const Lines to = lines(head, slot);
+        each([&](Quad &quad, int i, int at) { quad.store<F32>(dtype, to.of[i], at - column(0)); });
     }
 
     // Each row's dot product with x, in all its lanes.

@@ -45,11 +45,15 @@ DEVICE void add_product(Tile &sums, const Factor &a, const Factor &b) {
         bit_cast<i16x4>(b), bit_cast<i16x4>(a), bit_cast<f32x4>(sums), 0, 0, 0));
 }
 
-// Ends by wait_for_async_copies. Unless `wanted`, it writes zeros and reads nothing.
+constexpr int CHUNKS_AHEAD = 2;
+DEVICE char *dynamic_shared() { return dynamic_lds(); }
+
+// Ends by wait_for_async_groups. Unless `wanted`, it writes zeros and reads nothing.
 DEVICE void copy_16(void *shared, const void *global, bool wanted) {
     *static_cast<uint4 *>(shared) = wanted ? load_once<uint4>(global) : uint4{};
 }
-DEVICE void wait_for_async_copies() {}
+DEVICE void commit_async_copies() {}
+template <int PENDING> DEVICE void wait_for_async_groups() {}
 
 #else
 
@@ -91,6 +95,12 @@ DEVICE void add_product(Tile &sums, const Factor &a, const Factor &b) {
         upper = {four[0], four[1]};
         lower = {four[2], four[3]};
     }
+}
+
+constexpr int CHUNKS_AHEAD = 3;
+DEVICE char *dynamic_shared() {
+    extern __shared__ __align__(16) char memory[];
+    return memory;
 }
 
 DEVICE void copy_16(void *shared, const void *global, bool wanted) {

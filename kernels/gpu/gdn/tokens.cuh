@@ -86,12 +86,7 @@ struct Convolution {
 #pragma unroll
         for (Filter &filter : filters) filter.widen(head.call.filter);
     }
-    DEVICE uint32_t step(uint32_t pair) {
-        const uint32_t result = pack_pair<bf16>(filters[0].apply(history, pair, false),
-                                                filters[1].apply(history, pair, true));
-        remember(history, pair);
-        return result;
-    }
+    DEVICE uint32_t step(uint32_t pair) { return convolve_pair(filters, history, pair); }
     DEVICE void store(const Head &head, int slot) const {
 #pragma unroll
         for (int row = 0; row < HISTORY; row++) {
@@ -174,9 +169,7 @@ __global__ void __launch_bounds__(ROW_THREADS, 2)
     const bool leads = blockIdx.x % SPLIT == 0;
     const bool convolves = call.filter.state.dtype;
 
-#ifndef LATE
     start_next_grid();
-#endif
     exchange.open();
     if (!call.early_weights) wait_for_previous_grid();
     const Decay decay(head);
@@ -200,9 +193,6 @@ __global__ void __launch_bounds__(ROW_THREADS, 2)
     const Places places(head, request, entries, -entries);
 
     wait_for_previous_grid();
-#ifdef LATE
-    start_next_grid();
-#endif
     readers.arrive();
     if (live) {
         Inputs next = places.load();
