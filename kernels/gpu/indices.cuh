@@ -25,4 +25,10 @@ DEVICE bool is_range(int first, int end, int total, int most) {
     return first >= 0 && first <= end && end <= total && end - first <= most;
 }
 
+// Whether each of these tensors is absent, or may be read before the wait for the previous kernel.
+inline bool are_constant(const op_context &context, uint32_t tensors) {
+    return (context.constants & tensors) == tensors;
+}
+inline uint32_t bit_if(bool present, int tensor) { return present ? 1u << tensor : 0; }
+
 #endif

@@ -3,6 +3,7 @@
 #define DECODED_KERNELS_GPU_ROPE_CUH
 
 #include "kernels/gpu/formats.cuh"
+#include "kernels/gpu/indices.cuh"
 
 // A pair's cosine and sine, times the scale. The whole turns are taken off in f64, since in f32 an
 // angle near 2^18 is a hundredth of a radian off. The series, for half the angle, are good to 1e-7.
@@ -75,11 +76,6 @@ DEVICE float sum_of_squares(const Octet &octet) {
     return sum;
 }
 
-// Whether each of these tensors is absent, or may be read before the wait for the previous kernel.
-inline bool are_constant(const op_context &context, uint32_t tensors) {
-    return (context.constants & tensors) == tensors;
-}
-inline uint32_t bit_if(bool present, int tensor) { return present ? 1u << tensor : 0; }
 // `positions` is the op's constant; see ROTATION_TENSORS.
 inline uint32_t bits_of(const rotation_args &rotation, int positions) {
     return rotation.pairs > 0 ? 3u << positions : 0;

@@ -12,15 +12,13 @@
 //           floor rises past it. The best that passes is the best of all that would.
 #include "kernels/gpu/sample_groups.cuh"
 
-#ifndef PER_SM
-#define PER_SM 2
-#endif
 namespace sample {
 
 struct Call : sample_args {
     uint32_t *arrivals; // for each row; they wrap to 0
     Notes *notes;
     uint64_t *fault;
+    bool early; // what read_row reads may be read before the previous kernel has ended
 };
 
 DEVICE float peak_of(const Group &values) {
@@ -191,23 +189,28 @@ DEVICE void finish(const Call &call, const Row &row, const Notes *notes) {
     if (row.counts && token >= 0) atomicAdd(&row.counts[token], 1);
 }
 
-static __global__ void __launch_bounds__(THREADS, PER_SM)
+static __global__ void __launch_bounds__(THREADS, 2)
     sample_rows(const __grid_constant__ Call parameters) {
     __shared__ Row row;
     const Call &call = hold_parameters(parameters);
     const int index = blockIdx.y;
     Notes *notes = call.notes + size_t{gridDim.x} * index;
     start_next_grid();
-    wait_for_previous_grid();
+    if (!call.early) wait_for_previous_grid();
 
-    // The logits are on their way while thread 0 follows the slot to its settings.
+    // Unless that is done already, the logits are on their way while thread 0 follows the slot to
+    // its settings.
     Row plain = {};
     plain.logits =
         reinterpret_cast<const float *>(call.logits.data + index * call.logits.stride[0]);
     plain.vocabulary = load_index(call.slots, index) < 0 ? 0 : call.shape.vocabulary;
+    uint64_t fault = 0;
+    if (call.early && threadIdx.x == 0) row = read_row(call, index, &fault);
+    wait_for_previous_grid();
     Group values;
     plain.load(blockIdx.x, values);
-    if (threadIdx.x == 0) row = read_row(call, index, call.fault);
+    if (!call.early && threadIdx.x == 0) row = read_row(call, index, &fault);
+    if (fault) *call.fault = fault;
     __syncthreads();
     if (!row.failure) summarise(row, values, notes[blockIdx.x]);
 
@@ -238,9 +241,12 @@ static dcd_code launch(const op_plan *, const op_args *all, const op_context *co
                        dcd_error *error) {
     const sample_args &args = all->sample;
     char *workspace = static_cast<char *>(context->workspace);
+    const uint32_t read_first =
+        1U << SAMPLE_SLOTS | 1U << SAMPLE_POSITIONS | bit_if(args.given.dtype, SAMPLE_GIVEN) |
+        bit_if(args.settings.dtype, SAMPLE_SETTINGS) | bit_if(args.seeds.dtype, SAMPLE_SEEDS);
     const Call call = {args, reinterpret_cast<uint32_t *>(workspace),
                        reinterpret_cast<Notes *>(workspace + arrivals_bytes(args.shape)),
-                       context->fault};
+                       context->fault, are_constant(*context, read_first)};
     const dim3 grid(divide_up(args.shape.vocabulary, CHUNK), args.shape.batch);
     return launch_kernel(sample_rows, {grid, THREADS, 0, 1, true}, context->stream, error, call);
 }
