@@ -3,7 +3,8 @@
 
 #include "proto/ops/gdn.h"
 
-enum { KINDS = 6 }; /* of rows: q, k, v, z, b and a */
+enum { LOGGED_HEADS = 512 }; /* in a pass; with fewer, the log costs more time than it saves */
+enum { KINDS = 6 };          /* of rows: q, k, v, z, b and a */
 
 /* The pieces that give q, k, v, z, b and a one after the other. Gives how many. */
 static int64_t sort_rows(network *net, const delta_net *shape, piece *pieces) {
@@ -61,6 +62,9 @@ void add_delta_net(network *net, const delta_net *shape) {
         dcd_model_pool(builder, DCD_LAYOUT(DCD_F32, DCD_SLOTS, heads, GDN_HEAD, GDN_HEAD));
     const dcd_tensor conv_state =
         dcd_model_pool(builder, DCD_LAYOUT(DCD_BF16, DCD_SLOTS, CONV_WIDTH - 1, channels));
+    const dcd_tensor log =
+        dcd_model_pool(builder, DCD_LAYOUT(DCD_BF16, DCD_SLOTS, heads, LOG_ROWS, GDN_HEAD));
+    const int64_t log_batch = (LOGGED_HEADS + heads - 1) / heads;
     const dcd_tensor mixed = token_rows(net, width);
     DCD_OP(builder, "gdn_decode", DCD_T("mixed_qkv", dcd_slice(all, 1, 0, channels)),
            DCD_T("output_gate", dcd_split(dcd_slice(all, 1, channels, width), 1, heads)),
@@ -68,7 +72,8 @@ void add_delta_net(network *net, const delta_net *shape) {
            DCD_T("a", dcd_slice(all, 1, channels + width + heads, heads)),
            DCD_T("conv_weight", conv), DCD_T("a_log", a_log), DCD_T("dt_bias", dt_bias),
            DCD_T("norm_weight", out_norm), DCD_N("norm_eps", net->norm_eps), DCD_T("state", state),
-           DCD_T("conv_state", conv_state),
+           DCD_T("conv_state", conv_state), DCD_T("log", log),
+           DCD_N("log_batch", (double)log_batch),
            DCD_T("state_indices", pass_input(net, DCD_PASS_STATE_SLOTS)),
            DCD_N("first_live_slot", 0), DCD_T("cu_seqlens", pass_input(net, DCD_PASS_STARTS)),
            DCD_T("out", dcd_split(mixed, 1, heads)));

@@ -1,5 +1,6 @@
 """Every family, variant and weight format gives transformers' logits."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,27 @@ def test_a_family_as_transformers_saves_it(add, tmp_path, family):
     original.save_pretrained(tmp_path, max_shard_size="1MB")
     assert (tmp_path / "model.safetensors.index.json").exists()
     assert_right_however_fed(add(tmp_path), TOKENS, *expected)
+
+
+def test_a_large_batch_keeps_its_gdn_states_in_logs(add, tmp_path):
+    """From 512 heads in a pass on. The logs overflow twice, and a prompt then empties them."""
+    family = "qwen3_5_text"
+    original = make(family, CONFIGS[family] | dict(linear_num_value_heads=64))
+    save(original, tmp_path, {})
+    model = add(tmp_path, pool_sequences=24)
+    with ExitStack() as stack:
+        sequences = [stack.enter_context(model.sequence()) for _ in range(12)]
+        streams = [
+            sequence.generate(TOKENS[i : i + 5], max_tokens=40, stop_tokens=[], logprobs=True)
+            for i, sequence in enumerate(sequences)
+        ]
+        drawn = [list(stream) for stream in streams][5]
+        after = sequences[5].feed(TOKENS[:8], logits="all")
+    exact, bf16_errors = reference(original, [*TOKENS[5:10], *drawn, *TOKENS[:8]])
+    assert_right(after, exact[-8:], bf16_errors)
+    logprobs = torch.tensor(exact[4:44]).log_softmax(-1).numpy()[np.arange(40), drawn]
+    missed = np.abs([token.logprob for token in drawn] - logprobs)
+    assert np.median(missed) <= 3 * np.median(bf16_errors) * exact.std()
 
 
 VARIANTS = {
