@@ -79,6 +79,7 @@ static const bench_row rows[] = {
     MLA_HEADS("bf16", KV_BF16, 20, 8, 1024),  MLA_HEADS("bf16", KV_BF16, 20, 32, 1024),
     MLA_HEADS("bf16", KV_BF16, 20, 64, 8192), MLA_HEADS("fp8", KV_FP8, 20, 1, 2048),
     MLA_HEADS("fp8", KV_FP8, 20, 32, 1024),   MLA_HEADS("fp8", KV_FP8, 20, 64, 8192),
+    MLA_HEADS("bf16", KV_BF16, 17, 64, 8192), MLA_HEADS("fp8", KV_FP8, 17, 64, 8192),
     MLA_HEADS("bf16", KV_BF16, 64, 1, 2048),  MLA_HEADS("fp8", KV_FP8, 64, 1, 2048),
     MLA_HEADS("bf16", KV_BF16, 128, 1, 2048), MLA_HEADS("bf16", KV_BF16, 128, 4, 8192),
     MLA_MODE("topk/h128/bf16",   MLA_TOPK,      KV_BF16,   128, 1,  2048),
