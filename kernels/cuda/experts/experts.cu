@@ -20,6 +20,9 @@ struct Choice {
 };
 
 bool is_few(const experts_shape &s) {
+    // No tensor copy brings down.cuh a row that ends inside a chunk, and gathering many is slow.
+    const Product down = {s.down_dtype, DCD_BF16, 0, s.hidden, s.width};
+    if (down.padded_k() != s.width && int64_t{s.hidden} * s.width > 1 << 18) return false;
     // down.cuh's ring for more than 8 tokens would not fit in 99 KiB.
     return s.tokens <= (cuda_chip.wgmma ? few::MOST_TOKENS : OCTET) &&
            s.tokens * s.picks <= FEW_PICKS && s.experts <= FEW_EXPERTS &&

@@ -96,7 +96,7 @@ bool is_sliced(const device_info *device, const gemv_shape &s) {
     const Product p = product_of(s);
     const int64_t cells = int64_t{p.tiles()} * p.chunks() * divide_up(s.n, few::MOST_TOKENS);
     return s.l == 1 && !s.routed &&
-           cells <= (s.w_dtype == DCD_E2M1 ? 10 : 34) * MATH_WARPS * device->processors;
+           cells <= (s.w_dtype == DCD_E2M1 ? 10 : s.w_dtype == DCD_E4M3 ? 18 : 34) * MATH_WARPS * device->processors;
 }
 
 gemv_shape sixteens_of(gemv_shape shape) {
