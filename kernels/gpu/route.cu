@@ -11,7 +11,8 @@ static __global__ void __launch_bounds__(MOST_THREADS)
     if (!(constants >> ROUTE_BIAS & 1) && args.bias.dtype) wait_for_previous_grid();
     chooser.load_bias();
     wait_for_previous_grid();
-    chooser.choose(blockIdx.x);
+    chooser.load(blockIdx.x);
+    chooser.choose();
     if (threadIdx.x < WARP_SIZE) chooser.store(blockIdx.x);
 }
 

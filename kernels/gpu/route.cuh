@@ -114,14 +114,17 @@ class Chooser {
             bias = RawFloat::load(args.bias.dtype, args.bias.data, threadIdx.x);
     }
 
-    // By all threads. It ends with a barrier, after which `expert` and `store` may be called.
-    DEVICE void choose(int token) {
+    DEVICE void load(int token) {
         const route_shape &shape = args.shape;
         const float *scores = row_of<float>(args.scores, token);
-        const float score = is_expert() ? load_once<float>(scores + threadIdx.x) : -INFINITY;
+        score = is_expert() ? load_once<float>(scores + threadIdx.x) : -INFINITY;
         gate = shape.shared_gate ? load_once<float>(scores + shape.experts) : 0;
         live = args.live.dtype ? load_index(args.live, token) : 0;
+    }
 
+    // By all threads. It ends with a barrier, after which `expert` and `store` may be called.
+    DEVICE void choose() {
+        const route_shape &shape = args.shape;
         float weight = score;
         if (shape.scoring == ROUTE_SIGMOID) {
             weight = logistic(score);
@@ -131,7 +134,8 @@ class Chooser {
         }
         const float key = shape.by_score ? score : weight + bias.widen(args.bias.dtype);
         const bool running =
-            (shape.groups == 1 || in_best_groups(shape, shared, key)) && is_expert();
+            (__builtin_expect(shape.groups == 1, true) || in_best_groups(shape, shared, key)) &&
+            is_expert();
         // Padding may well have equal scores, all of which would be listed.
         const uint32_t spread = threadIdx.x % BUCKET * MOST_THREADS + threadIdx.x + 1;
         take_best(shape, shared, !running ? 0 : live < 0 ? spread : float_to_rank(key), weight);
@@ -172,7 +176,7 @@ class Chooser {
     const route_args &args;
     Shared &shared;
     RawFloat bias = {};
-    float gate = 0;
+    float score = 0, gate = 0;
     int live = 0;
 };
 

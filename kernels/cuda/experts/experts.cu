@@ -88,17 +88,19 @@ bool cut_single(const single::Card &card, const experts_args &args, const op_con
     const experts_shape &s = args.shape;
     const operand hidden = {
         static_cast<char *>(context->workspace), {2 * int64_t{s.width}}, DCD_BF16};
-    single::Job &up = halves.up.launch.job = single::describe(up_of(s), args.w_up, args.w_up_scale);
+    single::Job &up = halves.up.launch.job = single::describe(
+        up_of(s), args.w_up, args.w_up_scale,
+        halves.up.launch.route.tokens ? single::Start::ROUTED : single::Start::LATE);
     up.x = stacked(args.x);
     up.norm_weight = args.norm_weight.data;
     up.norm = describe_norm(up_of(s), args.norm_weight, args.norm_eps, args.norm_offset);
     up.y = {args.up_alpha, {}, {}, hidden, s.width, true};
     up.holds_next = halves.up.leads = true;
     single::Job &down = halves.down.launch.job =
-        single::describe(down_of(s), args.w_down, args.w_down_scale, true);
+        single::describe(down_of(s), args.w_down, args.w_down_scale, single::Start::SUMMED);
     down.x = hidden;
     down.y = {args.down_alpha, {}, stacked(args.residual), stacked(args.out), s.hidden};
-    down.early = true;
+
     up.picks = down.picks = picks_of(args, 1, context->fault);
     return s.picks && single::cut(card, halves.up) && single::cut(card, halves.down);
 }
@@ -191,8 +193,8 @@ down::Cut cut_down(const device_info *device, const experts_shape &s, bool follo
 dcd_code plan_few(const device_info *device, const experts_shape &s, Choice &choice,
                   Workspace &workspace, dcd_error *error) {
     take_hidden(workspace, s);
-    TRY(single::plan(device, up_of(s), false, &choice.card, error));
-    if (choice.card.processors) TRY(single::plan(device, down_of(s), true, &choice.card, error));
+    TRY(single::plan(device, up_of(s), &choice.card, error));
+    if (choice.card.processors) TRY(single::plan(device, down_of(s), &choice.card, error));
 
     few::Cuts cuts;
     TRY(few::plan(device, up_of(s), routing_of(s), &cuts, error));

@@ -43,15 +43,17 @@ bool may_start_early(const gemv_args &args, const op_context *context) {
 bool describe_single(const gemv_args &args, const op_context *context, single::Job &job) {
     const gemv_shape &shape = args.shape;
     const Product product = product_of(shape);
-    job = single::describe(product, args.w, args.w_scale);
+    const bool early = may_start_early(args, context) &&
+                       (!shape.normed || context->constants >> GEMV_NORM_WEIGHT & 1);
+    job = single::describe(product, args.w, args.w_scale,
+                           early ? single::Start::EARLY : single::Start::LATE);
     job.x = args.x;
     job.x_scale = args.x_scale;
     job.norm_weight = args.norm_weight.data;
     job.norm = describe_norm(product, args.norm_weight, args.norm_eps, args.norm_offset);
     job.y = outputs_of(args);
     job.picks = ids_of(args, context->fault);
-    job.early = may_start_early(args, context) &&
-                (!shape.normed || context->constants >> GEMV_NORM_WEIGHT & 1);
+
     return !shape.blocked && (gemv_is_fused(&shape) || !single::rescales(product.format()));
 }
 
@@ -96,7 +98,10 @@ bool is_sliced(const device_info *device, const gemv_shape &s) {
     const Product p = product_of(s);
     const int64_t cells = int64_t{p.tiles()} * p.chunks() * divide_up(s.n, few::MOST_TOKENS);
     return s.l == 1 && !s.routed &&
-           cells <= (s.w_dtype == DCD_E2M1 ? 10 : s.w_dtype == DCD_E4M3 ? 18 : 34) * MATH_WARPS * device->processors;
+           cells <= (s.w_dtype == DCD_E2M1   ? 10
+                     : s.w_dtype == DCD_E4M3 ? 18
+                                             : 34) *
+                        MATH_WARPS * device->processors;
 }
 
 gemv_shape sixteens_of(gemv_shape shape) {
@@ -212,7 +217,7 @@ dcd_code plan(const device_info *device, const op_shape *op, op_plan *plan, dcd_
     const gemv_shape &shape = op->gemv;
     Choice choice = {};
     Workspace workspace;
-    TRY(single::plan(device, product_of(shape), false, &choice.card, error));
+    TRY(single::plan(device, product_of(shape), &choice.card, error));
     if (shape.n <= few::MOST_TOKENS) {
         TRY(few::plan(device, product_of(shape), routing_of(shape), &choice.few, error));
     } else if (is_sliced(device, shape)) {

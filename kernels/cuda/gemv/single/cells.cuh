@@ -92,9 +92,11 @@ template <Format FORMAT, bool NVFP4_X, bool SUMMED> class Cells {
                                  (g % 2 ? all[0].w : all[0].z) * factor};
             float2 &product = *static_cast<float2 *>(
                 __cvta_shared_to_generic(start + job.layout.products_at + own * sizeof(float2)));
-            const bool weighed = SUMMED || (rescales(FORMAT) && job.weighed);
+
             if (t == g / 2 && (!SUMMED || int(g) < cell.lines))
-                product = weighed ? float2{sums.x * product.x, sums.y * product.y} : sums;
+                product = is_weighed(FORMAT, SUMMED)
+                              ? float2{sums.x * product.x, sums.y * product.y}
+                              : sums;
             // The product depends on all the loads from the stage.
             if (SCALED && next < cells) refill(next, stage);
             if (++stage == job.layout.stages) stage = 0, parity ^= 1;
@@ -130,7 +132,7 @@ template <Format FORMAT, bool NVFP4_X, bool SUMMED> class Cells {
     }
 
     // A team never spans two matrices. Teams' leaders are on different schedulers.
-    DEVICE int team_shift() const { return job.team_shift; }
+    DEVICE int team_shift() const { return SUMMED || SCALED ? job.team_shift : MOST_TEAM_SHIFT; }
     DEVICE int team() const { return warp >> team_shift(); }
     DEVICE int first_warp() const { return team() << team_shift(); }
     DEVICE bool leads() const { return ((warp + warp / 4 + 1) & ((1 << team_shift()) - 1)) == 0; }

@@ -30,6 +30,11 @@ __host__ __device__ constexpr bool rescales(Format format) {
     return format == Format::E4M3 || format == Format::E4M3_BLOCKS;
 }
 
+// Whether the terms have factors of their own: see weigh_terms.
+__host__ __device__ constexpr bool is_weighed(Format format, bool summed) {
+    return summed || format == Format::E4M3_BLOCKS;
+}
+
 // Divides with one multiplication, while number * value is below 2^31.
 struct Divisor {
     uint32_t value = 0, inverse = 0;
@@ -61,6 +66,14 @@ struct Run {
     int pairs, extra;
 };
 
+// What a block can do while the previous kernel runs.
+enum class Start : int {
+    LATE,   // nothing
+    EARLY,  // load all but x and the residual
+    SUMMED, // likewise, and the matrices are summed
+    ROUTED, // load its constants. It then chooses the picks itself: see Launch
+};
+
 struct Job {
     operand w, w_scale; // [E, M, bytes], whose rows have no gaps unless they are block scales
     operand x, x_scale; // [L, K], or all summed matrices' in one row
@@ -78,9 +91,7 @@ struct Job {
     Divisor matrix_cells; // of a block, if the matrices are summed
     int team_shift;       // see Cells
     Divisor matrices;     // that have outputs of their own
-    bool summed;
-    bool weighed;    // the terms have factors: see weigh_terms
-    bool early;      // all but x and the residual may be read while the previous kernel runs
+    Start start;
     bool holds_next; // the next kernel may start only once the picks can be read
 
     int blocks;
@@ -93,7 +104,7 @@ struct Job {
 struct Launch {
     Job job;
     Job beside;       // may have blocks of its own: independent, and with bf16 weights
-    route_args route; // if it has a token, `job`'s picks are chosen from it, and stored
+    route_args route; // with Start::ROUTED, the picks are chosen from it, and stored
 };
 
 // A block's part of a job.

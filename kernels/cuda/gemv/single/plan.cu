@@ -10,18 +10,24 @@ namespace {
 using Kernel = void (*)(Launch);
 
 // Of a block. With more, the tiles of few.cuh are shared out evenly enough, and it is the faster.
-constexpr int MOST_TERMS = 4096, MOST_PAIRS = 96;
+constexpr int MOST_TERMS = 4096, MOST_PAIRS = THREADS / SUM_LANES;
 
-template <Format FORMAT> Kernel kernel_of(bool summed) {
-    return summed ? multiply_single<FORMAT, false, true> : multiply_single<FORMAT, false, false>;
+template <Format FORMAT> Kernel kernel_of(Start start) {
+    return start == Start::LATE     ? multiply_single<FORMAT, false, Start::LATE>
+           : start == Start::EARLY  ? multiply_single<FORMAT, false, Start::EARLY>
+           : start == Start::SUMMED ? multiply_single<FORMAT, false, Start::SUMMED>
+                                    : multiply_single<FORMAT, false, Start::ROUTED>;
 }
 
-Kernel kernel_for(Format format, dcd_dtype x, bool summed) {
-    if (x == DCD_E2M1) return multiply_single<Format::NVFP4, true, false>;
+Kernel kernel_for(Format format, dcd_dtype x, Start start) {
+    if (x == DCD_E2M1)
+        return start == Start::EARLY ? multiply_single<Format::NVFP4, true, Start::EARLY>
+                                     : multiply_single<Format::NVFP4, true, Start::LATE>;
     if (x != DCD_BF16 || format == Format::F16) return nullptr;
-    return format == Format::BF16    ? kernel_of<Format::BF16>(summed)
-           : format == Format::NVFP4 ? kernel_of<Format::NVFP4>(summed)
-                                     : kernel_of<Format::E4M3>(summed);
+    return format == Format::BF16    ? kernel_of<Format::BF16>(start)
+           : format == Format::NVFP4 ? kernel_of<Format::NVFP4>(start)
+           : format == Format::E4M3  ? kernel_of<Format::E4M3>(start)
+                                     : kernel_of<Format::E4M3_BLOCKS>(start);
 }
 
 bool can_be_read(const Job &job) {
@@ -30,7 +36,8 @@ bool can_be_read(const Job &job) {
     };
     return job.terms.value && is_dense(job.w, LINE_BYTES) &&
            (job.format != Format::NVFP4 || is_dense(job.w_scale, PIECE_BYTES)) &&
-           is_aligned(job.x) && (!job.norm.dtype || job.norm.in_pairs);
+           is_aligned(job.x) && (!job.norm.dtype || job.norm.in_pairs) && !job.y.bias.data &&
+           (!job.y.residual.data || job.y.residual.dtype == DCD_BF16);
 }
 
 int64_t terms_of(const Job &job) {
@@ -54,12 +61,14 @@ bool share_out(Job &job, int blocks) {
     job.matrix_cells = Divisor(divide_up<int>(most_pairs(job) * job.chunks.value, CELL_TERMS));
     // Warps that widen for long are better off not waiting for each other.
     const bool apart = job.format == Format::NVFP4 && most_cells(job) > 4 * WARPS;
-    job.team_shift =
-        apart ? 0 : __builtin_ctz((job.summed ? job.matrix_cells.value : 0) | 1 << MOST_TEAM_SHIFT);
+    job.team_shift = apart
+                         ? 0
+                         : __builtin_ctz((job.start == Start::SUMMED ? job.matrix_cells.value : 0) |
+                                         1 << MOST_TEAM_SHIFT);
     return true;
 }
 
-Layout lay_out(const Job &job, bool routes, int stages) {
+Layout lay_out(const Job &job, int stages) {
     Layout layout = {};
     const auto take = [&](int bytes) {
         const int start = layout.bytes;
@@ -70,7 +79,7 @@ Layout lay_out(const Job &job, bool routes, int stages) {
     layout.factors_at = take(divide_up(job.octets, WARP_SIZE) * sizeof(float));
     layout.x_at = take(job.octets * PIECE_BYTES);
     layout.products_at = take(most_cells(job) * CELL_TERMS * sizeof(float2));
-    layout.route_at = take(routes ? sizeof(route::Shared) : 0);
+    layout.route_at = take(job.start == Start::ROUTED ? sizeof(route::Shared) : 0);
     layout.ring_lines = std::min(most_cells(job), stages * WARPS) * CELL_TERMS;
     layout.ring_at = take(2 * layout.ring_lines * LINE_BYTES);
     layout.scales_at = take(job.format == Format::NVFP4 ? 2 * layout.ring_lines * PIECE_BYTES : 0);
@@ -79,11 +88,13 @@ Layout lay_out(const Job &job, bool routes, int stages) {
 }
 
 // Within half of the SM if it can be, so that the kernels before and after fit beside it.
-Layout best_layout(const Card &card, const Job &job, bool routes) {
+Layout best_layout(const Card &card, const Job &job) {
+    // A leader of a team cannot multiply before its copies are under way.
+    const int most_stages =
+        job.start == Start::ROUTED && job.format == Format::NVFP4 ? 2 : MOST_STAGES;
     for (const int budget : {half_of_shared(&card) - BOX_ALIGN, card.shared_bytes})
-        for (const int stages : {MOST_STAGES, 2})
-            if (const Layout layout = lay_out(job, routes, stages); layout.bytes <= budget)
-                return layout;
+        for (const int stages : {most_stages, 2})
+            if (const Layout layout = lay_out(job, stages); layout.bytes <= budget) return layout;
     return {};
 }
 
@@ -95,16 +106,17 @@ bool is_light(const Job &job) {
 
 } // namespace
 
-dcd_code plan(const device_info *device, const Product &p, bool summed, Card *card,
-              dcd_error *error) {
-    const Kernel kernel = kernel_for(p.format(), p.x_dtype, summed);
+dcd_code plan(const device_info *device, const Product &p, Card *card, dcd_error *error) {
     *card = {};
-    if (p.n != 1 || !kernel) return DCD_OK;
+    if (p.n != 1 || !kernel_for(p.format(), p.x_dtype, Start::LATE)) return DCD_OK;
     *card = {device->processors, device->shared_bytes};
-    return prepare_kernel(kernel, device, error);
+    for (const Start start : {Start::LATE, Start::EARLY, Start::SUMMED, Start::ROUTED})
+        TRY(prepare_kernel(kernel_for(p.format(), p.x_dtype, start), device, error));
+    return DCD_OK;
 }
 
-Job describe(const Product &p, const operand &w, const operand &w_scale, bool summed) {
+Job describe(const Product &p, const operand &w, const operand &w_scale, Start start) {
+    const bool summed = start == Start::SUMMED;
     Job job = {w, w_scale};
     const int64_t terms = int64_t{p.chunks()} * (summed ? p.l : 1);
     if (p.padded_k() != p.k || terms > MOST_TERMS || (summed && p.l > WARP_SIZE)) return job;
@@ -118,28 +130,29 @@ Job describe(const Product &p, const operand &w, const operand &w_scale, bool su
     job.matrices = Divisor(summed ? 1 : p.l);
     job.lower_lines = job.lower * job.chunks.value;
     job.step_chunks = WARPS * CELL_TERMS % p.chunks();
-    job.summed = summed;
-    job.weighed = job.format == Format::E4M3_BLOCKS;
+    job.start = start;
     return job;
 }
 
 bool cut(const Card &card, Grid &grid) {
     Job &job = grid.launch.job, &beside = grid.launch.beside;
-    const bool routes = grid.launch.route.tokens;
+
     if (!card.processors || !can_be_read(job)) return false;
     if (beside.w.data) {
         const int64_t blocks =
             divide_up(terms_of(beside) * card.processors, terms_of(job) + terms_of(beside));
-        if (beside.format != Format::BF16 || job.x.dtype != DCD_BF16 ||
-            !share_out(beside, int(blocks)))
+        if (beside.format != Format::BF16 ||
+            !has_room_beside(job.format, job.x.dtype == DCD_E2M1) || job.start != Start::EARLY ||
+            beside.start != Start::EARLY || !share_out(beside, int(blocks)))
             return false;
-        beside.layout = best_layout(card, beside, false);
+        beside.layout = best_layout(card, beside);
         if (!beside.layout.bytes) return false;
     }
     if (!share_out(job, card.processors - beside.blocks)) return false;
-    job.layout = best_layout(card, job, routes);
+    job.layout = best_layout(card, job);
     grid.bytes = std::max(job.layout.bytes, beside.layout.bytes);
-    grid.threads = is_light(job) && !routes && !beside.blocks ? THREADS / 2 : THREADS;
+    grid.threads =
+        is_light(job) && job.start != Start::ROUTED && !beside.blocks ? THREADS / 2 : THREADS;
     return job.layout.bytes;
 }
 
@@ -149,7 +162,7 @@ dcd_code launch(const Card &card, const Grid &grid, backend_stream *stream, dcd_
     LaunchShape shape = {dim3(card.processors), dim3(grid.threads),
                          size_t(std::max(grid.bytes, least))};
     shape.dependent = true;
-    return launch_kernel(kernel_for(job.format, job.x.dtype, job.summed), shape, stream, error,
+    return launch_kernel(kernel_for(job.format, job.x.dtype, job.start), shape, stream, error,
                          grid.launch);
 }
 

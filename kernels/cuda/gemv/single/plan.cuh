@@ -12,11 +12,10 @@ namespace gemv::single {
 struct Card {
     int processors, shared_bytes;
 };
-dcd_code plan(const device_info *device, const Product &product, bool summed, Card *card,
-              dcd_error *error);
+dcd_code plan(const device_info *device, const Product &product, Card *card, dcd_error *error);
 
 // All of a job but its x, norm, outputs and picks.
-Job describe(const Product &product, const operand &w, const operand &w_scale, bool summed = false);
+Job describe(const Product &product, const operand &w, const operand &w_scale, Start start);
 
 // A launch, with a block on each SM.
 struct Grid {

@@ -10,7 +10,7 @@ namespace gemv::single {
 // Neighbouring chunks swap the halves of their lines, so that two quads meet in no bank.
 DEVICE uint32_t swap_of_chunk(uint32_t chunk) { return chunk % 2 * (LINE_BYTES / 2); }
 
-template <Format FORMAT, bool NVFP4_X> class Token {
+template <Format FORMAT, bool NVFP4_X, bool MAY_NORM> class Token {
     static constexpr int AT_ONCE = NVFP4_X ? 4 : 2, OCTET_BYTES = NVFP4_X ? 4 : PIECE_BYTES;
     using Half = __nv_bfloat16;
 
@@ -25,12 +25,14 @@ template <Format FORMAT, bool NVFP4_X> class Token {
         pin(from), pin(to);
     }
 
+    DEVICE bool is_normed() const { return MAY_NORM && !NVFP4_X && job.norm.dtype; }
+
     // These two load the thread's first octets from `start` on.
     DEVICE void load_norm(int start = 0) {
 
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
-            if (const int at = start + i * THREADS; !NVFP4_X && job.norm.dtype && is_present(at))
+            if (const int at = start + i * THREADS; is_normed() && is_present(at))
                 more[i] = load_once<uint4>(job.norm_weight + (octet + at) * PIECE_BYTES);
     }
     DEVICE void load(int start = 0) {
@@ -47,8 +49,15 @@ template <Format FORMAT, bool NVFP4_X> class Token {
         }
     }
 
-    // Stores those, and all later ones. Gives what sum_of_squares does.
-    DEVICE float store() {
+    // Stores those, all later ones, and the sum of the quad's squares.
+    DEVICE void store(Control &control) {
+        const float squares = store_octets();
+        if (is_normed() && threadIdx.x % 4 == threadIdx.x % WARP_SIZE / 8)
+            control.squares[threadIdx.x / 4] = squares;
+    }
+
+  private:
+    DEVICE float store_octets() {
         const int warp_octets = job.octets - int(threadIdx.x / WARP_SIZE * WARP_SIZE);
         float squares = 0;
 #pragma unroll 1
@@ -65,13 +74,12 @@ template <Format FORMAT, bool NVFP4_X> class Token {
         }
     }
 
-  private:
     DEVICE bool is_present(int at) const { return int(threadIdx.x) + at < job.octets; }
 
     DEVICE uint4 prepare(uint4 x, uint4 with, int at, float &squares) const {
         if constexpr (NVFP4_X)
             return widen_e2m1<__half>(x.x, twice<__half>(lift_scales<__half>(with.x).x, 0));
-        if (job.norm.dtype) {
+        if (is_normed()) {
             squares += sum_of_squares<Half, 1>({x});
             x = job.norm.weigh_pairs<Half>(x, with);
         }
