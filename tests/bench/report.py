@@ -1,22 +1,22 @@
 #!/usr/bin/env python3
-"""Rewrites the tables and charts of docs/benchmarks.md from decoded-bench's or peers.py's JSON.
+"""Rewrites the tables and charts of a page of benchmarks from JSON rows.
 
-A family's part of the page lies between <!-- FAMILY --> and <!-- /FAMILY -->. Families that the
-JSON lacks stay as they are. A family with a failed row is refused, so the page never hides one.
+The rows come from decoded-bench, peers.py or `decodectl bench`. Those of one name are merged, so a
+peer's times may come in a file of their own. A family's part of the page lies between
+<!-- FAMILY --> and <!-- /FAMILY -->. Families that the JSON lacks stay as they are. A family with a
+failed row is refused, so the page never hides one.
 """
 
 import argparse
 import json
-import math
 import re
 import sys
-from html import escape
 from pathlib import Path
-from typing import Any
 
-Row = dict[str, Any]
+from charts import Chart, Row, model_chart, peer_times
 
 FAMILIES = {
+    "model": "Whole models",
     "mla": "MLA decode",
     "gqa": "GQA",
     "gemv": "GEMV",
@@ -25,52 +25,33 @@ FAMILIES = {
     "sample": "Sampling",
 }
 
-WIDTH, LEFT, RIGHT, TOP, BOTTOM, LINE = 760, 190, 24, 76, 48, 20
-INK, FAINT, OURS, ALLOWED = "#1f2328", "#d8dee4", "#0b62d6", "#cfe9d4"
-PEER_COLOURS = ["#d55e00", "#8250df", "#6e7781", "#bf3989"]
-# Marks around the origin, so that peers differ in shape as well as in colour.
-PEER_SHAPES = ["M0-5L5 4H-5Z", "M-4-4H4V4H-4Z", "M0-5L5 0L0 5L-5 0Z", "M0 5L5-4H-5Z"]
-OUR_SHAPE = "M-5 0a5 5 0 1 0 10 0a5 5 0 1 0-10 0"
-TICKS = [0.8, 0.9, 1, 1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32]
-
-
-def peer_times(row: Row) -> dict[str, float]:
-    return {name: figures["us"] for name, figures in row.get("peers", {}).items()}
-
-
-def peer_names(rows: list[Row]) -> list[str]:
-    return sorted({name for row in rows for name in peer_times(row)})
-
 
 def microseconds(us: float) -> str:
-    return f"{us:.2f}" if us < 10 else f"{us:.1f}"
+    return f"{us:.2f}" if us < 10 else f"{us:.1f}" if us < 1000 else f"{us:,.0f}"
 
 
-def table_line(row: Row, peers: list[str]) -> list[str]:
+def best_peer(row: Row) -> list[str]:
     times = peer_times(row)
-    excess = row["us"] / row["target_us"] - 1
-    return [
-        f"`{row['name']}`",
-        f"**{microseconds(row['us'])}**",
-        microseconds(row["floor_us"]),
-        f"{row['us'] / row['floor_us']:.2f}",
-        microseconds(row["target_us"]),
-        "yes" if excess <= 0 else f"no, +{math.ceil(excess * 100)}%",
-        *(microseconds(times[name]) if name in times else "" for name in peers),
-    ]
+    if not times:
+        return ["", ""]
+    name = min(times, key=times.__getitem__)
+    speed = times[name] / row["us"]
+    return [f"{name}, {microseconds(times[name])}", f"{speed:.2f}" + (", slower" * (speed < 1))]
 
 
 def table(rows: list[Row]) -> str:
-    peers = peer_names(rows)
-    head = ["row", "decoded", "floor", "x floor", "target", "met", *peers]
-    rule = ["---", *["--:"] * (len(head) - 1)]
-    lines = [head, rule, *(table_line(row, peers) for row in rows)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    head = ["row", "decoded", "floor", "x floor", "best peer", "our speed over its"]
+    lines = [head, ["---", *["--:"] * (len(head) - 1)]]
+    for row in rows:
+        us, floor = row["us"], row["floor_us"]
+        own = [f"**{microseconds(us)}**", microseconds(floor), f"{us / floor:.2f}"]
+        lines.append([f"`{row['name']}`", *own, *best_peer(row)])
+    columns = len(head) if any(map(peer_times, rows)) else len(head) - 2
+    return "\n".join(f"| {' | '.join(cells[:columns])} |" for cells in lines)
 
 
 def summary(rows: list[Row]) -> str:
-    met = sum(row["us"] <= row["target_us"] for row in rows)
-    text = f"Times in µs on one {rows[0]['device']}. {met} of {len(rows)} rows meet their target."
+    text = f"Times in µs on one {rows[0]['device']}."
     rivalled = [row for row in rows if peer_times(row)]
     ahead = sum(row["us"] < min(peer_times(row).values()) for row in rivalled)
     if rivalled:
@@ -78,89 +59,16 @@ def summary(rows: list[Row]) -> str:
     return text
 
 
-def label(x: float, y: float, text: str, anchor: str = "start", style: str = "") -> str:
-    return f'<text x="{x:.1f}" y="{y + 4:.1f}" text-anchor="{anchor}"{style}>{escape(text)}</text>'
-
-
-def mark(x: float, y: float, shape: str, colour: str) -> str:
-    return f'<path transform="translate({x:.1f} {y:.1f})" d="{shape}" fill="{colour}"/>'
-
-
-def band(left: float, right: float, y: float) -> str:
-    size = f'width="{right - left:.1f}" height="12"'
-    return f'<rect x="{left:.1f}" y="{y - 6:.1f}" {size} fill="{ALLOWED}"/>'
-
-
-class Chart:
-    """A line for each row, with times as multiples of its floor on a logarithmic axis."""
-
-    def __init__(self, title: str, rows: list[Row]) -> None:
-        self.title = title
-        self.rows = rows
-        self.bottom = TOP + LINE * len(rows)
-        self.styles = {
-            name: (PEER_SHAPES[i % len(PEER_SHAPES)], PEER_COLOURS[i % len(PEER_COLOURS)])
-            for i, name in enumerate(peer_names(rows))
-        }
-        ratios = [
-            us / row["floor_us"]
-            for row in rows
-            for us in (row["us"], row["target_us"], *peer_times(row).values())
-        ]
-        self.least = min(1, *ratios) / 1.03
-        self.most = max(ratios) * 1.05
-
-    def x(self, ratio: float) -> float:
-        part = math.log(ratio / self.least) / math.log(self.most / self.least)
-        return LEFT + part * (WIDTH - LEFT - RIGHT)
-
-    def legend(self) -> list[str]:
-        y = TOP - 22
-        parts = [band(LEFT, LEFT + 20, y), label(LEFT + 26, y, "floor to target")]
-        for i, (name, style) in enumerate({"decoded": (OUR_SHAPE, OURS), **self.styles}.items()):
-            x = LEFT + 140 + 100 * i
-            parts += [mark(x, y, *style), label(x + 10, y, name)]
-        return parts
-
-    def axis(self) -> list[str]:
-        caption = "time as a multiple of the memory floor (lower is better)"
-        parts = [label((LEFT + WIDTH - RIGHT) / 2, self.bottom + 32, caption, "middle")]
-        for tick in (tick for tick in TICKS if self.least <= tick <= self.most):
-            x = self.x(tick)
-            colour = INK if tick == 1 else FAINT
-            parts.append(f'<path d="M{x:.1f} {TOP}V{self.bottom}" stroke="{colour}"/>')
-            parts.append(label(x, self.bottom + 12, "floor" if tick == 1 else f"{tick}x", "middle"))
-        return parts
-
-    def line(self, row: Row, y: float) -> list[str]:
-        floor = row["floor_us"]
-        return [
-            label(LEFT - 10, y, row["name"].split("/", 1)[1], "end"),
-            f'<path d="M{LEFT} {y}H{WIDTH - RIGHT}" stroke="{FAINT}" stroke-dasharray="1 3"/>',
-            band(self.x(1), self.x(row["target_us"] / floor), y),
-            *(mark(self.x(us / floor), y, *self.styles[n]) for n, us in peer_times(row).items()),
-            mark(self.x(row["us"] / floor), y, OUR_SHAPE, OURS),
-        ]
-
-    def svg(self) -> str:
-        height = self.bottom + BOTTOM
-        parts = [
-            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" '
-            f'width="{WIDTH}" font-family="sans-serif" font-size="12" fill="{INK}">',
-            f'<rect width="{WIDTH}" height="{height}" fill="white"/>',
-            label(LEFT, 22, self.title, style=' font-size="15" font-weight="bold"'),
-            *self.legend(),
-            *self.axis(),
-        ]
-        for i, row in enumerate(self.rows):
-            parts += self.line(row, TOP + LINE * (i + 0.5))
-        return "\n".join([*parts, "</svg>\n"])
+def draw(family: str, rows: list[Row]) -> str:
+    if family == "model":
+        return model_chart([row for row in rows if row["name"].endswith("/b1")])
+    return Chart(f"{FAMILIES[family]}, {rows[0]['device']}", rows).svg()
 
 
 def require_measured(rows: list[Row]) -> None:
     for row in rows:
         for who, figures in {"decoded": row, **row.get("peers", {})}.items():
-            if figures["us"] is None or row["floor_us"] is None:
+            if figures.get("us") is None or row.get("floor_us") is None:
                 cause = figures.get("failure", "it was not timed")
                 raise ValueError(f"{row['name']} has no time for {who}: {cause}")
 
@@ -177,7 +85,7 @@ def update(page: Path, rows: list[Row]) -> None:
         if not part:
             raise ValueError(f"{page} has no <!-- {family} --> part")
         chart = f"charts/{family}.svg"
-        charts[page.parent / chart] = Chart(f"{title}, {own[0]['device']}", own).svg()
+        charts[page.parent / chart] = draw(family, own)
         body = f"{summary(own)}\n\n![{title} against its floor]({chart})\n\n{table(own)}\n"
         text = text[: part.start(1)] + body + text[part.end(1) :]
     for path, svg in charts.items():
@@ -194,8 +102,11 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     try:
-        rows = [row for path in arguments.results for row in json.loads(path.read_text())]
-        update(arguments.page, list({row["name"]: row for row in rows}.values()))
+        rows: dict[str, Row] = {}
+        for path in arguments.results:
+            for row in json.loads(path.read_text()):
+                rows.setdefault(row["name"], {}).update(row)
+        update(arguments.page, list(rows.values()))
     except (OSError, ValueError) as error:
         sys.exit(f"report.py: {error}")
 

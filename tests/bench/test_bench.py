@@ -114,7 +114,7 @@ def test_the_report_rewrites_only_the_measured_family(tmp_path):
     assert done.returncode == 0
     assert "kept" in page
     assert "stale" not in page
-    assert "| `gdn/f32/t1/b1` | **6.00** | 4.00 | 1.50 | 5.00 | no, +20% | 12.0 |" in page
+    assert "| `gdn/f32/t1/b1` | **6.00** | 4.00 | 1.50 | A & B, 12.0 | 2.00 |" in page
     assert "A & B" in ElementTree.parse(tmp_path / "charts/gdn.svg").getroot().itertext()
 
 
@@ -123,3 +123,14 @@ def test_the_report_refuses_a_failed_row(tmp_path):
     assert done.returncode == 1
     assert "gdn/f32/t1/b1 has no time for decoded: wrong result" in done.stderr
     assert "stale" in page
+
+
+def test_the_report_merges_a_peers_file_and_says_where_we_lose(tmp_path):
+    page, ours, theirs = (tmp_path / name for name in ("page.md", "ours.json", "theirs.json"))
+    page.write_text("<!-- model -->\n<!-- /model -->\n")
+    ours.write_text('[{"name": "model/m/b1", "us": 2000, "floor_us": 500, "device": "Card"}]')
+    theirs.write_text('[{"name": "model/m/b1", "peers": {"P": {"us": 1000}}}]')
+    assert run(sys.executable, HERE / "report.py", ours, theirs, "--page", page).returncode == 0
+    assert "| **2,000** | 500.0 | 4.00 | P, 1,000 | 0.50, slower |" in page.read_text()
+    labels = set(ElementTree.parse(tmp_path / "charts/model.svg").getroot().itertext())
+    assert {"500 decoded", "1000 P", "2000 floor"} <= labels
