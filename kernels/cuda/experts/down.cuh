@@ -107,8 +107,7 @@ DEVICE void feed_weights(const Job &job, const Control &control, Filler filler) 
         int number = 0, box = 0, matrix = control.picked.matrices[0];
 #pragma unroll 1
         while (number < count) {
-            if (filled < cut.w_ring.slots && filled++ >= EARLY_SLOTS)
-                filler.ring.await_earlier(EARLY_SLOTS);
+            filler.ring.pace(filled);
             const uint32_t slot = filler.ring.next_empty();
             int added = 0;
 #pragma unroll 1

@@ -130,11 +130,12 @@ class Slots {
     // By a converged warp whose loads from the slot have ended: see RingBarriers::release.
     DEVICE void release() { empty().arrive_if(threadIdx.x % WARP_SIZE == 0), advance(); }
 
-    // Waits for the slot that was filled `ago` slots before the next.
-    DEVICE void await_earlier(int ago) const {
-        const bool wraps = barrier % sizeof(Barriers) < ago * sizeof(Mbarrier);
-        at(barrier + ((wraps ? shape.slots : 0) - ago) * int(sizeof(Mbarrier)))
-            .wait(parity ^ wraps);
+    // Before each slot is filled. It counts the first round's slots, and keeps to EARLY_SLOTS in
+    // it.
+    DEVICE void pace(int &filled) const {
+        if (filled >= shape.slots) return;
+        if (filled >= EARLY_SLOTS) at(barrier - EARLY_SLOTS * sizeof(Mbarrier)).wait(0);
+        filled++;
     }
 
   private:

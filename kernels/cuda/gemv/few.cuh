@@ -72,8 +72,7 @@ DEVICE void feed_weights(const Job &job, Panel panel, const Picked &picked, Fill
 #pragma unroll 1
             for (int left = panel.strips; left > 0; left--, strip++) {
                 if (strip == cut.strips) strip = 0, matrix = panel.matrix(job, picked, ++l);
-                if (filled < cut.w_ring.slots && filled++ >= EARLY_SLOTS)
-                    filler.ring.await_earlier(EARLY_SLOTS);
+                filler.ring.pace(filled);
                 filler.fill({matrix, strip * strip_rows, chunk});
             }
         }

@@ -274,7 +274,7 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
     static constexpr int BATCH_SLABS = batch_values(FORMAT, MOST_TOKENS) / SLAB_VALUES;
     // Block scales change from chunk to chunk, so each chunk has sums of its own first.
     static constexpr bool RESCALED = FORMAT == Format::E4M3_BLOCKS;
-    static constexpr int TURNS = MOST_TOKENS / WARP_SIZE;
+    static constexpr int TURNS = MOST_TOKENS / WARP_SIZE, SHARERS_AT_ONCE = TURNS > 1 ? 1 : 2;
 
   public:
     DEVICE Worker(const Job &job, char *shared, int warp)
@@ -395,7 +395,7 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
         __threadfence();
 #pragma unroll
         for (float &sum : sums) sum = 0;
-#pragma unroll(MOST_TOKENS > NARROW_TOKENS ? 1 : 2)
+#pragma unroll SHARERS_AT_ONCE
         for (int block = sharers.first; block <= sharers.last; block++) {
             const float4 *theirs =
                 partial(block, block == sharers.first && sharers.first_began_earlier);

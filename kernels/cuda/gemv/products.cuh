@@ -33,7 +33,7 @@ dcd_code launch(const Product &product, Job job, int least_bytes, backend_stream
 
 namespace many {
 // For L matrices that each meet all N tokens.
-dcd_code plan(const device_info *device, const Product &product, Cut *cut, dcd_error *error);
+dcd_code plan(const device_info *device, const Product &product, Cut *best, dcd_error *error);
 // For listed groups of N tokens on average.
 dcd_code plan_groups(const device_info *device, const Product &product, Cut *cut, dcd_error *error);
 // Fills in what follows from the rest of the job.

@@ -75,7 +75,8 @@ DEVICE int picked_matrix(const Picks &picks, int pick) {
 // weight and alpha.
 template <Format FORMAT, bool SUMMED>
 DEVICE void weigh_terms(const Job &job, const Share &share, int matrix, float2 *products) {
-#pragma unroll(SUMMED ? 1 : 2)
+    constexpr int AT_ONCE = SUMMED ? 1 : 2;
+#pragma unroll AT_ONCE
     for (uint32_t i = threadIdx.x; i < share.pairs * job.terms.value; i += THREADS) {
         const uint32_t upper = share.first_pair + job.terms.quotient(i),
                        term = job.terms.remainder(i);
