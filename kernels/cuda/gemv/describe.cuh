@@ -11,6 +11,11 @@ template <class Integer> constexpr Integer round_up(Integer n, Integer step) {
     return divide_up(n, step) * step;
 }
 
+// The most shared memory with which two blocks fit an SM. Each also costs 1 KiB.
+template <class Device> int half_of_shared(const Device *device) {
+    return (device->shared_bytes - 1024) / 2;
+}
+
 // L matrices of M x K, each times N tokens.
 struct Product {
     dcd_dtype w_dtype, x_dtype;

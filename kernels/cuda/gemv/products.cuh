@@ -9,11 +9,6 @@
 
 namespace gemv {
 
-// The most shared memory with which two blocks fit an SM. Each also costs 1 KiB.
-template <class Device> int half_of_shared(const Device *device) {
-    return (device->shared_bytes - 1024) / 2;
-}
-
 namespace few {
 // A kernel that can fill its ring early leaves half of each SM to the one before or after it. But
 // two blocks of one kernel on an SM would leave another idle. So of two kernels, the leader asks

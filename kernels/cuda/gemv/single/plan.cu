@@ -1,6 +1,6 @@
 // Shares out the SMs among a grid's jobs, and a block's shared memory among its parts.
-#include "kernels/cuda/gemv/products.cuh"
 #include "kernels/cuda/gemv/single/kernel.cuh"
+#include "kernels/cuda/gemv/single/plan.cuh"
 
 #include <algorithm>
 
