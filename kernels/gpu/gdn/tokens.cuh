@@ -157,8 +157,9 @@ struct Readers {
     DEVICE bool is_last() const { return __syncthreads_or(before == last); }
 };
 
+// Clusters do not cover the SMs evenly, so two of their blocks must fit beside the projection's.
 template <bool F32, int SPLIT>
-__global__ void __launch_bounds__(ROW_THREADS, 2)
+__global__ void __launch_bounds__(ROW_THREADS, SPLIT > 1 ? 4 : 2)
     decode_tokens(const __grid_constant__ Decode parameters) {
     constexpr int ROWS = GDN_HEAD / ROW_STEP / SPLIT;
     __shared__ Shared buffers[2];
