@@ -86,4 +86,10 @@ static DEVICE float expf(float x) { return __builtin_expf(x); }
 static DEVICE float sqrtf(float x) { return __builtin_sqrtf(x); }
 static DEVICE float logf(float x) { return __builtin_logf(x); }
 
+// The same value, which the compiler can neither move nor share with another use.
+DEVICE unsigned pinned_here(unsigned value) {
+    asm volatile("" : "+v"(value));
+    return value;
+}
+
 #endif

@@ -18,7 +18,13 @@ template <class To, class From> DEVICE To bit_cast(From value) {
 
 // ---- Threads. Blocks have one dimension and whole waves, or a single thread ----
 
+// The compiler moves a long loop's tests of the index out of it, and each then holds two scalar
+// registers. A file that would spill for that defines FRESH_THREAD_INDEX.
+#ifdef FRESH_THREAD_INDEX
+#define threadIdx dim3(pinned_here(__builtin_amdgcn_workitem_id_x()) % 1024, 0, 0)
+#else
 #define threadIdx dim3(__builtin_amdgcn_workitem_id_x(), 0, 0)
+#endif
 #define blockDim dim3(implicit_arguments().threads)
 #define blockIdx dim3(__builtin_amdgcn_workgroup_id_x(), __builtin_amdgcn_workgroup_id_y(), 0)
 #define gridDim dim3(implicit_arguments().blocks[0], implicit_arguments().blocks[1])

@@ -160,4 +160,6 @@ inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : 
 #define __builtin_amdgcn_rcpf(x) flushed(1 / flushed(x))
 #define __builtin_amdgcn_rsqf(x) (1 / sqrtf(flushed(x)))
 
+inline unsigned pinned_here(unsigned value) { return value; }
+
 #endif

@@ -3,6 +3,7 @@
 //   tokens that stay in a log    [convolve] decode_logged
 //   a call that may have prompts decode_tokens prepare_prompts run_prompts finish_prompts
 //   any other                    decode_tokens
+#define FRESH_THREAD_INDEX // see kernels/hip/wave.cuh
 #include "kernels/gpu/gdn/conv.cuh"
 #include "kernels/gpu/gdn/logged.cuh"
 #include "kernels/gpu/gdn/prompts.cuh"
