@@ -26,7 +26,8 @@ STACKS = {
     "multiply_many": 96,
     "multiply_few.*FormatE4E": 88,
     "attention_merge": 72,
-    "gdn5slots|decode_logged": 24,
+    "decode_logged": 32,
+    "gdn5slots|mla_wide.*Mxfp4": 24,
     "sum_experts.*FormatE4E|mla_narrow|mla_mxfp4|mla_wide": 16,
 }
 

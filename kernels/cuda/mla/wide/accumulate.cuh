@@ -7,6 +7,7 @@
 #define DECODED_KERNELS_CUDA_MLA_WIDE_ACCUMULATE_CUH
 
 #include "kernels/cuda/mla/wide/shared.cuh"
+#include "kernels/gpu/attention/results.cuh"
 
 namespace mla::wide {
 
@@ -119,31 +120,24 @@ template <class S> class Accumulator : Place {
 
     DEVICE void store_results() {
         const auto &end = s.messages[messages.slot].end;
-        const bool whole = end.whole;
 #pragma unroll
-        for (int i = 0; i < MY_ROWS; i += 2) {
-            float x[2][8], bounds[2] = {};
+        for (int i = 0; i < MY_ROWS; i++) {
+            float x[8], bound = 0;
 #pragma unroll
-            for (int n = 0; n < 16; n++) {
-                x[n / 8][n % 8] = sum(i + n / 8, n % 8);
-                bounds[n / 8] = fmaxf(bounds[n / 8], fabsf(x[n / 8][n % 8]));
+            for (int c = 0; c < 8; c++) {
+                x[c] = sum(i, c);
+                bound = fmaxf(bound, fabsf(x[c]));
             }
-            // Only the exponents matter, so two rows share each exchange.
-            uint32_t both =
-                __byte_perm(__float_as_uint(bounds[0]), __float_as_uint(bounds[1]), 0x7632);
+            if (!end.piece.whole) {
 #pragma unroll
-            for (int distance = 4; distance < WARP_SIZE; distance *= 2)
-                both = __vmaxu2(both, lane_xor(both, distance));
-#pragma unroll
-            for (int n = 0; n < 2; n++) {
-                const RowEnd own = end.rows[row(i + n)];
-                const ResultRow<MLA_VALUE> result(p, own.place, whole, own.factor,
-                                                  __uint_as_float(n ? both : both << 16));
-                const uint4 packed = result.pack(x[n]);
-                if (own.place) result.store(column, packed);
-                if (own.place && !whole && g == 0)
-                    result.finish_partial(column / PARTIAL_GROUP, own.log2_sum);
+                for (int distance = 4; distance < WARP_SIZE; distance *= 2)
+                    bound = fmaxf(bound, __shfl_xor_sync(ALL_LANES, bound, distance));
             }
+            if (row(i) >= end.piece.rows) continue;
+            const float2 total = end.total[row(i)];
+            const ResultRow<MLA_VALUE> result(p, end.piece, row(i), total.x, bound);
+            result.store(column, x);
+            if (g == 0) result.finish(p, end.piece, row(i), column / PARTIAL_GROUP, total.y);
         }
         clear();
     }

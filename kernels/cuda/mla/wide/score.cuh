@@ -34,7 +34,6 @@ template <class S> class Scorer : Place {
     S &s;
     Ring<S::STAGES> tiles;
     Ring<MESSAGES> messages;
-    Kind unsent = Kind::NONE;
     float scores[2 * MY_ROWS], sums[MY_ROWS];
     float2 power[2]; // of each token's key and value; see TileScales
 
@@ -54,12 +53,14 @@ template <class S> class Scorer : Place {
         for (int left = piece.count; left > 0; left -= TILE, tiles.advance()) {
             s.tile_full[tiles.slot].wait(tiles.parity);
             multiply_keys();
-            send_weights();
+            // The last tile's weights go only now. The tensor cores then work on its values
+            // during this softmax, when they would otherwise rest.
+            if (left != s.piece.count) send();
             to_levels();
             if (left < TILE + ROWS) hide_later_tokens(left);
             write_weights();
         }
-        send_weights();
+        send();
         end_piece();
     }
 
@@ -67,17 +68,16 @@ template <class S> class Scorer : Place {
 
     DEVICE void wait_for_message_slot() { s.mail.wait_until_empty(messages); }
 
-    DEVICE void send(Kind kind) {
+    DEVICE void label(Kind kind) {
         if (threadIdx.x == 0) s.kinds[messages.slot] = kind;
+    }
+    DEVICE void send(Kind kind) {
+        label(kind);
+        send();
+    }
+    DEVICE void send() {
         arrive_as_warp(s.mail.full_at(messages));
         messages.advance();
-    }
-
-    // A tile's weights wait until the next tile's keys have been multiplied. The tensor cores then
-    // work on the values during the softmax, when they would otherwise rest.
-    DEVICE void send_weights() {
-        if (unsent != Kind::NONE) send(unsent);
-        unsent = Kind::NONE;
     }
 
     // ---- Scores ----
@@ -250,7 +250,7 @@ template <class S> class Scorer : Place {
             store_matrices(&blocks[i / 2].line[2 * t + g % 2],
                            {weights[i], weights[i + 1], weights[i + 2], weights[i + 3]});
         fence_async_proxy();
-        unsent = outgrown ? Kind::RESCALE_THEN_WEIGHTS : Kind::WEIGHTS;
+        label(outgrown ? Kind::RESCALE_THEN_WEIGHTS : Kind::WEIGHTS);
     }
 
     // Combines each row's values over all tokens. Thread r gets row r's result.
@@ -308,10 +308,9 @@ template <class S> class Scorer : Place {
         const float sum = reduce_rows(sums, [](float a, float b) { return a + b; });
         auto &end = s.messages[messages.slot].end;
         if (threadIdx.x < ROWS)
-            end.rows[threadIdx.x] =
-                RowEnd::of(p, s.piece, threadIdx.x, sum == 0 ? 0 : value_scale * SUM_UNIT / sum,
-                           s.rows[threadIdx.x].reference + (__log2f(sum) + SUM_SHIFT));
-        if (threadIdx.x == ROWS) end.whole = s.piece.whole;
+            end.total[threadIdx.x] = {sum == 0 ? 0 : value_scale * SUM_UNIT / sum,
+                                      s.rows[threadIdx.x].reference + (__log2f(sum) + SUM_SHIFT)};
+        if (threadIdx.x == ROWS) end.piece = s.piece;
         send(Kind::END_OF_PIECE);
         sync(); // before the next piece's references
     }

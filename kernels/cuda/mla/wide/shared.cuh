@@ -5,7 +5,6 @@
 
 #include "kernels/cuda/attention/head_start.cuh"
 #include "kernels/cuda/attention/weights.cuh"
-#include "kernels/cuda/mla/row_end.cuh"
 #include "kernels/cuda/mla/wide/formats.cuh"
 #include "kernels/cuda/parts/ring.cuh"
 #include "kernels/cuda/parts/tiles.cuh"
@@ -30,14 +29,14 @@ template <class Format> struct TileScales {
 };
 struct NoScales {};
 
-enum class Kind : uint8_t { WEIGHTS, RESCALE_THEN_WEIGHTS, END_OF_PIECE, END_OF_WINDOW, NONE };
+enum class Kind : uint8_t { WEIGHTS, RESCALE_THEN_WEIGHTS, END_OF_PIECE, END_OF_WINDOW };
 
 template <int ROWS> union Message {
     Block weights[TILE / 8][ROWS / 8]; // lines run along the query rows
     struct {
         float by_warp[GROUP_WARPS][ROWS]; // the scorer's scratch
-        RowEnd rows[ROWS];
-        bool whole;
+        float2 total[ROWS];               // what normalises a row, and its log2_sum
+        Piece piece;
     } end;
 };
 
