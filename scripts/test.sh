@@ -39,10 +39,16 @@ prepare_frontend() { compile build; }
 prepare_packages() { compile build; }
 prepare_asan() { build_sanitized build-asan address,undefined; }
 prepare_tsan() { build_sanitized build-tsan thread; }
+# It compiles every kernel five times, so it runs only when it is named.
+prepare_chips() {
+    configure build-chips -DDECODED_WERROR=ON -DDECODED_CUDA_TARGETS=80,86,89,100,120
+    compile build-chips decoded_cuda
+}
 prepare_lint() { run_linters .; }
 
 test_release() { run_tests build; }
 test_packages() { run_pytest build tests/packages; }
+test_chips() { run_pytest build-chips tests/cuda; }
 test_asan() { run_tests build-asan; }
 test_tsan() { run_tests build-tsan threads; }
 
@@ -84,7 +90,8 @@ test_parts() {
     (($#)) || set -- "${TEST_PARTS[@]}"
     local part parts=() ready start
     for part; do
-        is_among "$part" "${TEST_PARTS[@]}" || die "there is no part '$part': use ${TEST_PARTS[*]}"
+        is_among "$part" "${TEST_PARTS[@]}" chips ||
+            die "there is no part '$part': use ${TEST_PARTS[*]} chips"
     done
     # Without cached bytecode, each of hundreds of processes would compile its imports again.
     unset PYTHONDONTWRITEBYTECODE
@@ -103,6 +110,7 @@ test_parts() {
         frontend) need_packages openssl ;;
         lint) need_packages shellcheck ;;
         fuzz) need_libfuzzer ;;
+        chips) [[ -n $(cuda_compiler) ]] || { note "chips skipped: no CUDA toolkit" && continue; } ;;
         hip) find_hip_toolchain || continue ;;
         esac
         parts+=("$part")

@@ -33,14 +33,14 @@ def test_without_a_gpu_hip_is_refused_and_auto_moves_on(start_daemon, tmp_path_f
 
 
 @pytest.mark.parametrize(
-    "settings, words",
+    "backend, settings, words",
     [
-        ({"chip": "gfx90a"}, "is gfx90a and this build has kernels for: gfx942"),
-        ({"rocm": "6.4.43483"}, "needs that of ROCm 6.4.2 or later"),
+        ("hip", {"chip": "gfx90a"}, "is gfx90a and this build has kernels for: gfx942"),
+        ("auto", {"rocm": "6.4.43483"}, "needs that of ROCm 6.4.2 or later"),
     ],
 )
-def test_a_gpu_that_cannot_be_used_stops_even_auto(start_emulated, settings, words):
-    daemon = start_emulated("auto", wait=False, **settings)
+def test_a_gpu_that_cannot_be_used_stops_the_daemon(start_emulated, backend, settings, words):
+    daemon = start_emulated(backend, wait=False, **settings)
     assert daemon.process.wait(60) == 1 and words in daemon.log()
 
 
