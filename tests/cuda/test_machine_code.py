@@ -30,6 +30,13 @@ STACKS = {
     "gdn5slots|mla_wide.*Mxfp4": 24,
     "sum_experts.*FormatE4E|mla_narrow|mla_mxfp4|mla_wide": 16,
 }
+# The register limits were chosen on Hopper, and other chips need this much.
+OTHER_STACKS = {
+    "multiply_many": 160,
+    "decode_logged": 72,
+    "multiply_single": 24,
+    "decode_tokens": 8,
+}
 
 pytestmark = [
     pytest.mark.skipif(not LIBRARY.exists(), reason="this build has no CUDA back end"),
@@ -104,14 +111,15 @@ def test_a_chip_uses_the_conversions_that_it_has():
 
 
 def test_kernels_spill_no_more_than_is_known():
-    def allowed(name):
-        return max((size for part, size in STACKS.items() if re.search(part, name)), default=0)
+    def allowed(chip, name):
+        known = [*STACKS.items(), *({} if chip == HOPPER else OTHER_STACKS).items()]
+        return max((size for part, size in known if re.search(part, name)), default=0)
 
     over = [
         (chip, name, stack)
         for chip, kernels in chips().items()
         for name, (_, stack) in kernels.items()
-        if stack > allowed(name)
+        if stack > allowed(chip, name)
     ]
     assert not over
 

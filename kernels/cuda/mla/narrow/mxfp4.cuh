@@ -36,7 +36,10 @@ struct Mxfp4Rows : FormatDefaults {
     }
 
     DEVICE static void arrange(Query &q) {
-        if (HAS_E2M1) return;
+        if (!HAS_E2M1) pair_as_codes(q);
+    }
+
+    DEVICE static void pair_as_codes(Query &q) {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             uint32_t(&first)[4] = q.step[i / 2 * 2], (&second)[4] = q.step[i / 2 * 2 + 1];
