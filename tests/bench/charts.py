@@ -102,10 +102,10 @@ class Chart:
 
 
 def model_chart(rows: list[Row]) -> str:
-    """Bars of tokens a second, on a scale for each model whose end is the floor."""
+    """Bars of tokens a second for the `b1` rows, on a scale for each whose end is the floor."""
     span, y = WIDTH - LEFT - RIGHT - 110, TOP - 20.0
     parts = []
-    for row in rows:
+    for row in (row for row in rows if row["name"].endswith("/b1")):
         parts.append(label(LEFT - 10, y + LINE / 2, row["name"].split("/")[1], "end"))
         times = {"decoded": row["us"], **peer_times(row), "floor": row["floor_us"]}
         for who, us in times.items():

@@ -43,9 +43,9 @@ def table(rows: list[Row]) -> str:
     head = ["row", "decoded", "floor", "x floor", "best peer", "our speed over its"]
     lines = [head, ["---", *["--:"] * (len(head) - 1)]]
     for row in rows:
-        us, floor = row["us"], row["floor_us"]
-        own = [f"**{microseconds(us)}**", microseconds(floor), f"{us / floor:.2f}"]
-        lines.append([f"`{row['name']}`", *own, *best_peer(row)])
+        us, floor = row["us"], row.get("floor_us")
+        bound = [microseconds(floor), f"{us / floor:.2f}"] if floor else ["", ""]
+        lines.append([f"`{row['name']}`", f"**{microseconds(us)}**", *bound, *best_peer(row)])
     columns = len(head) if any(map(peer_times, rows)) else len(head) - 2
     return "\n".join(f"| {' | '.join(cells[:columns])} |" for cells in lines)
 
@@ -61,14 +61,14 @@ def summary(rows: list[Row]) -> str:
 
 def draw(family: str, rows: list[Row]) -> str:
     if family == "model":
-        return model_chart([row for row in rows if row["name"].endswith("/b1")])
+        return model_chart(rows)
     return Chart(f"{FAMILIES[family]}, {rows[0]['device']}", rows).svg()
 
 
 def require_measured(rows: list[Row]) -> None:
     for row in rows:
         for who, figures in {"decoded": row, **row.get("peers", {})}.items():
-            if figures.get("us") is None or row.get("floor_us") is None:
+            if figures.get("us") is None or row.get("floor_us", 0) is None:
                 cause = figures.get("failure", "it was not timed")
                 raise ValueError(f"{row['name']} has no time for {who}: {cause}")
 
@@ -86,7 +86,7 @@ def update(page: Path, rows: list[Row]) -> None:
             raise ValueError(f"{page} has no <!-- {family} --> part")
         chart = f"charts/{family}.svg"
         charts[page.parent / chart] = draw(family, own)
-        body = f"{summary(own)}\n\n![{title} against its floor]({chart})\n\n{table(own)}\n"
+        body = f"{summary(own)}\n\n![{title}: a chart]({chart})\n\n{table(own)}\n"
         text = text[: part.start(1)] + body + text[part.end(1) :]
     for path, svg in charts.items():
         path.parent.mkdir(exist_ok=True)

@@ -134,3 +134,11 @@ def test_the_report_merges_a_peers_file_and_says_where_we_lose(tmp_path):
     assert "| **2,000** | 500.0 | 4.00 | P, 1,000 | 0.50, slower |" in page.read_text()
     labels = set(ElementTree.parse(tmp_path / "charts/model.svg").getroot().itertext())
     assert {"500 decoded", "1000 P", "2000 floor"} <= labels
+
+
+def test_the_report_lists_a_row_that_has_no_floor(tmp_path):
+    page, results = tmp_path / "page.md", tmp_path / "results.json"
+    page.write_text("<!-- model -->\n<!-- /model -->\n")
+    results.write_text('[{"name": "model/m/b8_in_turn", "us": 9000, "device": "Card"}]')
+    assert run(sys.executable, HERE / "report.py", results, "--page", page).returncode == 0
+    assert "| `model/m/b8_in_turn` | **9,000** |  |  |" in page.read_text()
