@@ -3,7 +3,7 @@ pkg_check_modules(systemd REQUIRED IMPORTED_TARGET libsystemd)
 # Everything but main, so that tests and fuzzers can link it.
 file(GLOB rooms CONFIGURE_DEPENDS */*.c)
 add_library(daemon STATIC
-  config.c config_urls.c engine.c host.c life.c log.c slices.c workers.c ${rooms})
+  config.c config_urls.c engine.c host.c life.c log.c slices.c tree.c workers.c ${rooms})
 target_include_directories(daemon PUBLIC ${UTHASH_INCLUDE_DIR})
 target_link_libraries(daemon
   PUBLIC kernels program drivers wire nng::nng PkgConfig::uv PkgConfig::systemd)

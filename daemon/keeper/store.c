@@ -1,13 +1,12 @@
 #include "daemon/keeper/store.h"
 
 #include <stdlib.h>
-#include <uthash.h>
 #include <utlist.h>
 
 typedef struct stored_record {
+    tree_node node;
     frame content;
-    UT_hash_handle hh;
-    struct stored_record *prev, *next; /* while uncommitted */
+    struct stored_record *prev, *next;
 } stored_record;
 
 static void discard(stored_record *record) {
@@ -15,11 +14,23 @@ static void discard(stored_record *record) {
     free(record);
 }
 
+static void discard_all(stored_record **list) {
+    stored_record *record, *next;
+    DL_FOREACH_SAFE (*list, record, next) discard(record);
+    *list = NULL;
+}
+
+static stored_record *find(const store *records, uint64_t key) {
+    tree_node *node = tree_last_up_to(records->by_key, key);
+    return node && node->key == key ? (stored_record *)node : NULL;
+}
+
 static void commit(store *records, stored_record *change) {
-    stored_record *old;
-    HASH_FIND(hh, records->records, &change->content.key, sizeof change->content.key, old);
+    stored_record *old = find(records, change->content.key);
     if (change->content.kind == FRAME_PUT && !old) {
-        HASH_ADD(hh, records->records, content.key, sizeof change->content.key, change);
+        change->node.key = change->content.key;
+        tree_insert(&records->by_key, &change->node);
+        DL_APPEND(records->records, change);
         return;
     }
     if (change->content.kind == FRAME_PUT) {
@@ -28,7 +39,8 @@ static void commit(store *records, stored_record *change) {
         old->content.size = change->content.size;
         change->content.data = replaced;
     } else if (old) {
-        HASH_DEL(records->records, old);
+        tree_remove(&records->by_key, &old->node);
+        DL_DELETE(records->records, old);
         discard(old);
     }
     discard(change);
@@ -55,15 +67,13 @@ bool store_apply(store *records, frame *change) {
 }
 
 void store_roll_back(store *records) {
-    stored_record *record, *next;
-    DL_FOREACH_SAFE (records->uncommitted, record, next) discard(record);
-    records->uncommitted = NULL;
+    discard_all(&records->uncommitted);
     records->in_transaction = false;
 }
 
 bool store_replay(const store *records, int socket) {
     frame_batch batch = {.socket = socket};
-    for (const stored_record *record = records->records; record; record = record->hh.next)
+    for (const stored_record *record = records->records; record; record = record->next)
         if (!batch_add(&batch, &record->content)) return false;
     const frame end = bare_frame(FRAME_COMMIT, 0);
     return batch_add(&batch, &end) && batch_flush(&batch);
@@ -71,11 +81,6 @@ bool store_replay(const store *records, int socket) {
 
 void store_clear(store *records) {
     store_roll_back(records);
-    stored_record *record = records->records;
-    HASH_CLEAR(hh, records->records);
-    while (record) {
-        stored_record *next = record->hh.next;
-        discard(record);
-        record = next;
-    }
+    discard_all(&records->records);
+    records->by_key = NULL;
 }

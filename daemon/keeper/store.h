@@ -3,9 +3,11 @@
 #define DECODED_DAEMON_KEEPER_STORE_H
 
 #include "daemon/keeper/link.h"
+#include "daemon/tree.h"
 
 typedef struct store {
     struct stored_record *records;
+    tree_node *by_key; /* a hash table would stall the engine each time that it grew */
     struct stored_record *uncommitted;
     bool in_transaction;
 } store;

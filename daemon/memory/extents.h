@@ -2,7 +2,7 @@
 #ifndef DECODED_DAEMON_MEMORY_EXTENTS_H
 #define DECODED_DAEMON_MEMORY_EXTENTS_H
 
-#include "daemon/memory/tree.h"
+#include "daemon/tree.h"
 #include "proto/layout.h"
 
 enum { EXTENT_ALIGNMENT = 256 };

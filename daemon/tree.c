@@ -1,4 +1,4 @@
-#include "daemon/memory/tree.h"
+#include "daemon/tree.h"
 
 #include <stddef.h>
 
