@@ -72,11 +72,14 @@ def slow_call(client, repeats):
 
 
 def call_lasting(client, seconds):
-    """Calls that together take about that long here, as the fields of a `calls` request."""
+    """Calls that together take about that long here, as the fields of a `calls` request. On a fast
+    device they end sooner, since the daemon would refuse more than its --max-work."""
     trials = 16 if BACKEND == "cpu" else 4096  # long beside another process's turn on the GPU
     probe = slow_call(client, trials)
     each = min(client.ask("call", **probe)["gpu_ns"] for _ in range(3)) / trials / 1e9
-    repeats = max(1, int(seconds / each))
+    weight_bytes = 2 * np.prod(probe["tensors"]["w"]["shape"])
+    most = 0.9 * client.hello["limits"]["work_bytes"] / weight_bytes
+    repeats = max(1, int(min(seconds / each, most)))
     pieces = repeats // 60000 + 1
     return {"calls": [slow_call(client, repeats // pieces)] * pieces}
 
