@@ -36,3 +36,16 @@ def assert_right_however_fed(model, tokens, exact, bf16_errors):
         reading.feed(tokens[::-1] * 3)
         got = feed_in_pieces(model, tokens, [3, 1, 66, 2, 17, 9])
     assert_right(got, exact, bf16_errors, "in pieces, beside others")
+
+
+def assert_repeatable(sequence, token, repeats):
+    """The step that follows the sequence gives the same bits each time, in a fork of its own."""
+
+    def step():
+        with sequence.fork() as fork:
+            return fork.feed([token], logits="last").tobytes()
+
+    first = step()
+    for repeat in range(1, repeats):
+        is_same = step() == first  # pytest would take minutes to explain the difference
+        assert is_same, f"repeat {repeat} has other bits"

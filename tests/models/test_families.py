@@ -18,7 +18,7 @@ from exports import (
     save_file,
     torch,
 )
-from measure import assert_right, assert_right_however_fed, errors, feed_in_pieces
+from measure import assert_repeatable, assert_right, assert_right_however_fed, errors, feed_in_pieces
 from safetensors.torch import load_file
 from tiny import CONFIGS, LLAMA3, TOKENS, YARN
 
@@ -36,6 +36,14 @@ def test_a_family_as_transformers_saves_it(add, tmp_path, family):
     original.save_pretrained(tmp_path, max_shard_size="1MB")
     assert (tmp_path / "model.safetensors.index.json").exists()
     assert_right_however_fed(add(tmp_path), TOKENS, *expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text", "glm4_moe_lite"])
+def test_a_repeated_step_gives_the_same_bits(add, tmp_path, family):
+    model = add(save(make(family, CONFIGS[family]), tmp_path))
+    with model.sequence() as sequence:
+        sequence.feed(TOKENS)
+        assert_repeatable(sequence, TOKENS[0], 200)
 
 
 def test_a_large_batch_keeps_its_gdn_states_in_logs(add, tmp_path):

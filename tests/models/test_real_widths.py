@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import pytest
 from exports import fp8_tensor, make, modelopt_nvfp4, reference, save, torch
-from measure import assert_right, errors
+from measure import assert_repeatable, assert_right, errors
 
-PROMPT, CHECKED, STEPS = 8192, 192, 64
+PROMPT, CHECKED, STEPS, REPEATS = 8192, 192, 64, 10_000
 
 QWEN = dict(
     vocab_size=248320, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"]
@@ -75,6 +75,7 @@ def test_a_benchmark_model(add, tmp_path, name, device="cuda"):
         sequence.feed(tokens[: PROMPT - CHECKED].tolist())
         got = [sequence.feed(tokens[PROMPT - CHECKED : PROMPT].tolist(), logits="all")]
         got += [sequence.feed([int(token)], logits="all") for token in tokens[PROMPT:]]
+        assert_repeatable(sequence, int(tokens[0]), REPEATS)
     assert_right(np.concatenate(got), exact, bf16_errors, name)
     decoding = errors(np.concatenate(got[1:]), exact[CHECKED:])  # too few for a 90th percentile
     assert np.median(decoding) <= 1.5 * np.median(bf16_errors)
