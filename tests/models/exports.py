@@ -118,19 +118,24 @@ def by_expert(tensors):
                 yield f"{start}.{n}.{kind}.weight", part
 
 
+def format_of(name, tensor, formats):
+    """`formats` gives the layers that each pattern finds a format, the first that fits."""
+    layer = name.removesuffix(".weight")
+    fitting = (draw for pattern, draw in formats.items() if re.search(pattern, layer))
+    return next(fitting, None) if tensor.ndim == 2 else None
+
+
 @torch.no_grad()
 def save(model, folder, formats=None, fused=False, rename=str):
-    """`formats` gives the layers that each pattern finds a format, the first that fits. The model
-    gets the weights that the checkpoint means."""
+    """The model gets the weights that the checkpoint means."""
     state, saved = model.state_dict(), {}
     if model.config.tie_word_embeddings:
         del state["lm_head.weight"]
     for name, tensor in state.items() if fused else by_expert(state):
-        layer = name.removesuffix(".weight")
-        fitting = [draw for pattern, draw in (formats or {}).items() if re.search(pattern, layer)]
-        if tensor.ndim == 2 and fitting and fitting[0]:
-            parts, values = fitting[0](tensor)
+        if draw := format_of(name, tensor, formats or {}):
+            parts, values = draw(tensor)
             tensor.copy_(values)
+            layer = name.removesuffix(".weight")
             saved |= {f"{layer}.{part}": value for part, value in parts.items()}
         else:
             saved[name] = tensor.to(torch.float32 if "correction" in name else torch.bfloat16)
