@@ -18,7 +18,13 @@ from exports import (
     save_file,
     torch,
 )
-from measure import assert_repeatable, assert_right, assert_right_however_fed, errors, feed_in_pieces
+from measure import (
+    assert_repeatable,
+    assert_right,
+    assert_right_however_fed,
+    errors,
+    feed_in_pieces,
+)
 from safetensors.torch import load_file
 from tiny import CONFIGS, LLAMA3, TOKENS, YARN
 
