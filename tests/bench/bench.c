@@ -72,9 +72,17 @@ void bench_close(bench *session) {
     free(session);
 }
 
+const char *bench_backend_name(const bench *session) { return session->bed.backend->name; }
 const char *bench_device_name(const bench *session) { return session->bed.device.name; }
 backend_stream *bench_stream(const bench *session) { return session->bed.stream; }
 int bench_sets(const bench *session) { return session->work.sets; }
+const char *bench_op(const bench *session) { return op_table[session->work.op].name; }
+
+double bench_option(const bench *session, int index) {
+    op_call call;
+    workload_new_call(&session->work, &call);
+    return call.options[index];
+}
 
 static dcd_code check_call(const bench *session, int set, op_checked *checked, dcd_error *error) {
     op_call call;

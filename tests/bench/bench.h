@@ -13,12 +13,16 @@ typedef dcd_code (*bench_kernel)(bench *session, int set, dcd_error *error);
 
 dcd_code bench_open(const char *backend_name, bench **session, dcd_error *error);
 void bench_close(bench *session);
+const char *bench_backend_name(const bench *session);
 const char *bench_device_name(const bench *session);
 backend_stream *bench_stream(const bench *session);
 
 /* The functions below are about the row that was loaded last. */
 dcd_code bench_load(bench *session, const bench_row *row, dcd_error *error);
 int bench_sets(const bench *session);
+const char *bench_op(const bench *session);
+/* The op's option of that number, as op_call holds it. */
+double bench_option(const bench *session, int index);
 /* DCD_NOT_FOUND if the row has no tensor of that name. */
 dcd_code bench_tensor(const bench *session, const char *name, int set, op_tensor *tensor,
                       dcd_error *error);

@@ -82,14 +82,18 @@ class Bench:
         self._library = ctypes.CDLL(str(library))
         self._library.bench_row_at.restype = ctypes.POINTER(ctypes.c_char_p)
         self._library.bench_row_matches.restype = ctypes.c_bool
+        self._library.bench_backend_name.restype = ctypes.c_char_p
         self._library.bench_device_name.restype = ctypes.c_char_p
+        self._library.bench_op.restype = ctypes.c_char_p
+        self._library.bench_option.restype = ctypes.c_double
         self._library.bench_stream.restype = ctypes.c_void_p
         self._library.dcd_dtype_name.restype = ctypes.c_char_p
         self._session = ctypes.c_void_p()
         self._checked("bench_open", backend.encode(), ctypes.byref(self._session))
+        self.backend: str = self._library.bench_backend_name(self._session).decode()
         self.device: str = self._library.bench_device_name(self._session).decode()
         self.stream: int = self._library.bench_stream(self._session)
-        self.name = ""
+        self.name = self.op = ""
         self.sets = 0
 
     def _checked(self, function: str, *arguments: object) -> None:
@@ -127,6 +131,7 @@ class Bench:
                 continue
             self._checked("bench_load", self._session, row)
             self.name = row[0].decode()
+            self.op = self._library.bench_op(self._session).decode()
             self.sets = self._library.bench_sets(self._session)
             yield self.name
 
@@ -137,6 +142,15 @@ class Bench:
         dtype = self._library.dcd_dtype_name(raw.dtype).decode()
         shape = tuple(raw.shape[: raw.ndim])
         return Tensor(raw.data, dtype, shape, self._library.dcd_dtype_size(raw.dtype))
+
+    def has(self, name: str) -> bool:
+        """Whether the row's call has that tensor."""
+        raw = ctypes.byref(RawTensor())
+        return self._library.bench_tensor(self._session, name.encode(), 0, raw, None) == 0
+
+    def option(self, index: int) -> float:
+        """By its place among the op's options. A choice is a number too, and none is NaN."""
+        return self._library.bench_option(self._session, index)
 
     def plan(self) -> None:
         self._checked("bench_plan", self._session)
@@ -154,11 +168,15 @@ class Bench:
         return {"floor_us": floor.value, "target_us": target.value}
 
 
-def measure_ours(bench: Bench) -> Figures:
+def measure_ours(bench: Bench, through_ops: bool) -> Figures:
     try:
+        if through_ops:
+            from ops_rows import launcher  # it needs PyTorch
+
+            return measure_kernel(bench, launcher(bench), 0)
         bench.plan()
         return {"error": bench.check(), "us": bench.time()}
-    except BenchError as error:
+    except Exception as error:  # decoded.ops has errors of its own
         return {"error": None, "us": None, "failure": str(error)}
 
 
@@ -177,8 +195,8 @@ def measure_peer(bench: Bench, adapter: dict[str, Any]) -> Figures | None:
     return min(found, key=lambda figures: figures["us"], default=None)
 
 
-def measure_row(bench: Bench, adapters: list[dict[str, Any]]) -> Figures:
-    ours = measure_ours(bench)
+def measure_row(bench: Bench, adapters: list[dict[str, Any]], through_ops: bool) -> Figures:
+    ours = measure_ours(bench, through_ops)
     peers = {adapter["NAME"]: measure_peer(bench, adapter) for adapter in adapters}
     served = {name: figures for name, figures in peers.items() if figures}
     return {"name": bench.name, **ours, **bench.floor(), "device": bench.device, "peers": served}
@@ -191,6 +209,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("adapters", nargs="*", type=Path, metavar="ADAPTER")
     parser.add_argument("--rows", nargs="+", default=[], metavar="PATTERN", help="default: all")
     parser.add_argument("--backend", default="auto")
+    parser.add_argument(
+        "--ops", action="store_true", help="call our kernels through decoded.ops and PyTorch"
+    )
     parser.add_argument(
         "--library",
         type=Path,
@@ -208,7 +229,7 @@ def main() -> int:
     print("[", end="")
     try:
         for _ in bench.rows(arguments.rows):
-            row = measure_row(bench, adapters)
+            row = measure_row(bench, adapters, arguments.ops)
             print("," if rows else "", "\n  ", json.dumps(row), sep="", end="", flush=True)
             rows.append(row)
     finally:
