@@ -36,6 +36,7 @@ static void spell_infinities(char *text) {
 
 dcd_code checkpoint_parse_json(char *text, const char *source, json_t **object, dcd_error *error) {
     if (has_prefix(text, BYTE_ORDER_MARK)) text += strlen(BYTE_ORDER_MARK);
+    if (has_prefix(text, LFS_POINTER)) return refuse("%s: " LFS_ADVICE, source);
     spell_infinities(text);
     json_error_t flaw;
     json_t *read = json_loads(text, JSON_REJECT_DUPLICATES, &flaw);
@@ -254,6 +255,12 @@ static dcd_code choose_file(checkpoint *opened, const char **name, dcd_error *er
                             *name, folder);
     *name = has_file(opened, "model" FILE_SUFFIX) ? "model" FILE_SUFFIX : "model" INDEX_SUFFIX;
     if (has_file(opened, *name)) return DCD_OK;
+    const char *pickled = "pytorch_model.bin";
+    if (has_file(opened, pickled) || has_file(opened, pickled = "pytorch_model.bin.index.json"))
+        return refuse("transformers would load %s from %s, and decoded reads only safetensors. "
+                      "Convert it, or give a safetensors file as transformers_weights in "
+                      "config.json",
+                      pickled, folder);
     const int indexes = find_by_suffix(opened, INDEX_SUFFIX, name);
     if (indexes > 1) return refuse("%s has %d indexes; name one of them", folder, indexes);
     const int files = indexes ? 0 : find_by_suffix(opened, FILE_SUFFIX, name);

@@ -168,12 +168,10 @@ static dcd_code check_coverage(safetensors *file, uint64_t data_start, uint64_t 
 
 static dcd_code read_length(const char *bytes, size_t size, uint64_t file_size, size_t *data_start,
                             dcd_error *error) {
-    static const char lfs_pointer[] = "version ";
     uint64_t length;
     if (size < LENGTH_BYTES || file_size < LENGTH_BYTES)
         return refuse("truncated: %zu bytes cannot hold a header", size);
-    if (memcmp(bytes, lfs_pointer, LENGTH_BYTES) == 0)
-        return refuse("this looks like a Git LFS pointer; run 'git lfs pull' to get the file");
+    if (memcmp(bytes, LFS_POINTER, LENGTH_BYTES) == 0) return refuse(LFS_ADVICE);
     memcpy(&length, bytes, sizeof length);
     length = le64toh(length);
     if (length > MAX_HEADER_BYTES)

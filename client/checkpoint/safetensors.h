@@ -11,6 +11,10 @@
 #include <decoded/checkpoint.h>
 #include <jansson.h>
 
+/* How a file begins that Git has not fetched. */
+#define LFS_POINTER "version "
+#define LFS_ADVICE "this looks like a Git LFS pointer; run 'git lfs pull' to get the file"
+
 typedef struct safetensors safetensors;
 
 typedef struct stored_tensor {

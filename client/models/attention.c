@@ -6,20 +6,35 @@
 /* The eps of MLA's two inner norms, which transformers does not take from the config. */
 #define LATENT_EPS 1e-6
 
+enum { MOST_SCALES = 1024 };
+
 static dcd_dtype cache_dtype(const network *net) { return net->fp8_cache ? DCD_E4M3 : DCD_BF16; }
+
+/* A cache has one scale. If each head has its own, the largest keeps every head within range. */
+static float largest_scale(network *net, const stored_tensor *stored) {
+    float scales[MOST_SCALES], largest = 0;
+    const bool floats = stored->file && is_float(stored->layout.dtype);
+    const uint64_t count = floats ? stored->size / dcd_dtype_size(stored->layout.dtype) : 0;
+    if (count < 1 || count > MOST_SCALES)
+        weights_fail(&net->store, DCD_UNSUPPORTED, "'%s' needs 1 to %d floats for an fp8 cache",
+                     stored->name, MOST_SCALES);
+    if (net->error.code != DCD_OK) return 1;
+    if (read_floats(stored, 0, (int64_t)count, scales, &net->error) != DCD_OK) return 1;
+    for (uint64_t i = 0; i < count; i++) {
+        if (!(isnormal(scales[i]) && scales[i] > 0))
+            weights_fail(&net->store, DCD_BAD_ARGUMENT,
+                         "'%s' holds %g, which would spoil an fp8 cache", stored->name, scales[i]);
+        largest = fmaxf(largest, scales[i]);
+    }
+    return largest;
+}
 
 /* An fp8 cache's scale: the one that ModelOpt or compressed-tensors calibrated, or else 1. */
 static dcd_tensor cache_scale(network *net, const char *modelopt, const char *compressed) {
     if (!net->fp8_cache) return (dcd_tensor){0};
     const stored_tensor *stored = checkpoint_find(net->store.files, layer_name(net, modelopt));
     if (!stored) stored = checkpoint_find(net->store.files, layer_name(net, compressed));
-    float scale = 1;
-    if (stored && stored->file && is_float(stored->layout.dtype) &&
-        stored->size == dcd_dtype_size(stored->layout.dtype) && net->error.code == DCD_OK)
-        read_floats(stored, 0, 1, &scale, &net->error);
-    if (stored && !(isnormal(scale) && scale > 0))
-        weights_fail(&net->store, DCD_BAD_ARGUMENT, "'%s' is %g, which would spoil an fp8 cache",
-                     stored->name, scale);
+    const float scale = stored ? largest_scale(net, stored) : 1;
     return dcd_model_constant(net->builder, DCD_LAYOUT(DCD_F32, 1), &scale);
 }
 

@@ -72,6 +72,7 @@ static bool is_off(const json_t *value) {
 void config_finish(config *settings) {
     const char *key;
     json_t *value;
+    config_choice(settings, "is_causal", "true"); /* any model may have it, and off is not idle */
     json_object_foreach (settings->unread, key, value) {
         bool idle = is_off(value);
         for (size_t i = 0; i < COUNT_OF(idle_keys); i++) idle |= fnmatch(idle_keys[i], key, 0) == 0;
@@ -150,6 +151,8 @@ static int choose(config *settings, const char *key, const json_t *value, const 
 
 int config_choice(config *settings, const char *key, const char *words) {
     const json_t *value = config_get(settings, key);
+    if (config_is_null(settings, key) && strcmp(words, "true") == 0) /* null is false */
+        config_refuse(settings, key, words);
     return value ? choose(settings, key, value, words) : 0;
 }
 

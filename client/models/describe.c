@@ -49,14 +49,15 @@ static dcd_code read_generation(checkpoint *files, const json_t *text, dcd_model
         tokens = json_object_get(places[i], "eos_token_id");
         if (json_is_null(tokens)) tokens = NULL;
     }
-    const float top_k = setting(generation, "top_k", 0);
-    if (json_is_true(json_object_get(generation, "do_sample")))
+    const json_t *advice = generation ? generation : files->config;
+    const float top_k = setting(advice, "top_k", 0);
+    if (json_is_true(json_object_get(advice, "do_sample")))
         spec->sampling = (dcd_sampling){
-            .temperature = setting(generation, "temperature", 1),
+            .temperature = setting(advice, "temperature", 1),
             .top_k = top_k > 0 && top_k < (float)spec->vocabulary ? (int32_t)top_k : 0,
-            .top_p = setting(generation, "top_p", 0),
-            .min_p = setting(generation, "min_p", 0)};
-    spec->sampling.repetition_penalty = setting(generation, "repetition_penalty", 0);
+            .top_p = setting(advice, "top_p", 0),
+            .min_p = setting(advice, "min_p", 0)};
+    spec->sampling.repetition_penalty = setting(advice, "repetition_penalty", 0);
     const dcd_code code = add_end_tokens(tokens, spec, error);
     json_decref(generation);
     return code;

@@ -17,6 +17,8 @@ static void read_scaling(network *net, config *given, dcd_rope *rope) {
         rope->beta_slow = config_number(given, "beta_slow", 0);
         rope->mscale = config_number(given, "mscale", 0);
         rope->attention_factor = config_number(given, "attention_factor", 0);
+        if (rope->attention_factor == 0 && config_get(given, "attention_factor"))
+            config_refuse(given, "attention_factor", "a positive number");
         rope->exact_bounds = !config_flag(given, "truncate", true);
     } else if (rope->kind == DCD_ROPE_LLAMA3) {
         rope->low_freq_factor = config_number(given, "low_freq_factor", NEEDED);
@@ -38,6 +40,7 @@ void set_rope(network *net, int64_t head_size, double turned) {
         config_choice(outer, fraction, "1");
         config_choice(&given, fraction, "1");
     }
+    if (config_is_null(outer, fraction)) turned = 1; /* the family's default is for a missing key */
     turned = config_number(&given, fraction, config_number(outer, fraction, turned));
     const int64_t dims = turned <= 1 ? (int64_t)((double)head_size * turned) : 0;
     if (dims < 2 || dims % 2 || dims > 2 * MOST_FREQUENCIES)

@@ -206,6 +206,21 @@ def test_files_are_chosen_as_transformers_chooses_them(check, daemon, tmp_path):
     check(tmp_path, ["a", "b", "plain"], "adds an adapter")
 
 
+@pytest.mark.parametrize("pickled", ["pytorch_model.bin", "pytorch_model.bin.index.json"])
+def test_a_stray_file_does_not_stand_in_for_pickled_weights(check, daemon, tmp_path, pickled):
+    save_file(GOOD, tmp_path / "model.fp16.safetensors")
+    (tmp_path / pickled).write_text("{}")
+    assert f"would load {pickled}" in ctl(daemon, "load", tmp_path, status=1).stderr
+    check(tmp_path / "model.fp16.safetensors", [])
+    (tmp_path / pickled).unlink()
+    check(tmp_path, [])
+
+
+def test_an_index_that_git_has_not_fetched_says_so(daemon, tmp_path):
+    (tmp_path / INDEX).write_text("version https://git-lfs.github.com/spec/v1\nsize 12\n")
+    assert "git lfs pull" in ctl(daemon, "load", tmp_path, status=1).stderr
+
+
 def test_a_tensor_that_the_index_does_not_give_to_its_shard_refuses_its_layer(check, tmp_path):
     weight_map = dict.fromkeys(GOOD, "one") | {"other": "two"}
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": weight_map}))

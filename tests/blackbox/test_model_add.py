@@ -80,6 +80,7 @@ def test_random_weights_have_the_formats_of_the_config(daemon, tmp_path, config)
 
 
 def test_a_key_that_is_not_implemented_refuses_the_model_by_name(daemon, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 2}
     for config, change, cause in [
         (
             LLAMA,
@@ -94,6 +95,9 @@ def test_a_key_that_is_not_implemented_refuses_the_model_by_name(daemon, tmp_pat
         (LLAMA, {"rope_parameters": {"alpha": 2}}, "rope_parameters.alpha = 2"),
         (LLAMA, {"rope_parameters": {"rope_type": "llama3"}}, "has no rope_parameters.factor"),
         (LLAMA, {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        (LLAMA, {"is_causal": False}, "is_causal = false"),
+        (LLAMA, {"is_causal": None}, "is_causal = null"),
+        (LLAMA, {"rope_parameters": yarn | {"attention_factor": 0}}, "attention_factor = 0"),
         (LLAMA, {"head_dim": 96}, "head_dim 96"),
         (LLAMA, {"hidden_size": None}, "hidden_size = null"),
         (LLAMA, {"num_hidden_layers": "2"}, 'num_hidden_layers = "2"'),
@@ -101,6 +105,7 @@ def test_a_key_that_is_not_implemented_refuses_the_model_by_name(daemon, tmp_pat
         (LLAMA, {"quantization_config": {"quant_method": "awq"}}, "quant_method = awq"),
         (QWEN, {"linear_conv_kernel_dim": 3}, "linear_conv_kernel_dim = 3"),
         (QWEN, {"attn_output_gate": False}, "attn_output_gate = false"),
+        (QWEN, {"attn_output_gate": None}, "attn_output_gate = null"),
         (QWEN, {"output_gate_type": "sigmoid"}, "output_gate_type"),
         (QWEN, {"num_experts_per_tok": 17}, "num_experts_per_tok = 17"),
         (QWEN, {"layer_types": ["full_attention"]}, "an entry for each of num_hidden_layers"),
@@ -112,7 +117,8 @@ def test_a_key_that_is_not_implemented_refuses_the_model_by_name(daemon, tmp_pat
         assert cause in add(daemon, tmp_path, config | change, status=1).stderr
     assert not models(daemon)
     harmless = {"_name_or_path": "a/b", "sliding_window": 64, "use_sliding_window": False}
-    add(daemon, tmp_path, LLAMA | harmless | {"anything": None, "attention_dropout": 0.1})
+    harmless |= {"anything": None, "attention_dropout": 0.1, "is_causal": True}
+    add(daemon, tmp_path, LLAMA | harmless)
 
 
 def test_a_model_that_does_not_fit_is_refused_with_what_it_needs(start_daemon, tmp_path):

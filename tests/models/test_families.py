@@ -27,6 +27,9 @@ from measure import (
 )
 from safetensors.torch import load_file
 from tiny import CONFIGS, LLAMA3, TOKENS, YARN
+from transformers import AutoConfig
+
+import decoded
 
 EXPORTED = Path(__file__).resolve().parents[3] / "shared" / "checkpoints"
 
@@ -183,6 +186,26 @@ def test_an_older_config_and_a_layer_for_drafts(add, tmp_path):
         check(add(tmp_path), original)
 
 
+def test_a_null_share_of_turned_values_means_all_of_them(add, tmp_path):
+    def older(config):
+        theta = config.pop("rope_parameters")["rope_theta"]
+        return config | {"rope_theta": theta, "partial_rotary_factor": None}
+
+    original = make("qwen3_5_text", CONFIGS["qwen3_5_text"] | {"partial_rotary_factor": 1.0})
+    edit_json(save(original, tmp_path) / "config.json", older)
+    assert AutoConfig.from_pretrained(tmp_path).rope_parameters.get("partial_rotary_factor", 1) == 1
+    check(add(tmp_path), original)
+
+
+def test_sampling_comes_from_the_config_if_it_has_no_file_of_its_own(add, tmp_path):
+    settings = dict(temperature=0.5, top_p=0.75, repetition_penalty=1.25)
+    save(make("llama", CONFIGS["llama"]), tmp_path)
+    edit_json(tmp_path / "config.json", lambda config: config | settings | {"do_sample": True})
+    assert add(tmp_path).sampling == settings
+    (tmp_path / "generation_config.json").write_text("{}")
+    assert add(tmp_path).sampling == {}
+
+
 @pytest.mark.parametrize("stored", ["none", "copy", "other"])
 def test_a_tied_head_is_held_once_unless_it_differs(add, tmp_path, stored):
     original = make("llama", CONFIGS["llama"] | {"tie_word_embeddings": stored != "other"})
@@ -206,6 +229,26 @@ def test_fp8_caches_are_half_the_size_and_near(add, tmp_path, family):
     plain, small = add(tmp_path, **options), add(tmp_path, cache="fp8", **options)
     assert small.pool_bytes < 0.65 * plain.pool_bytes
     assert np.median(errors(feed_in_pieces(small, TOKENS, [100, 1]), exact)) < 0.06
+
+
+def test_an_fp8_cache_takes_the_largest_of_its_heads_scales(add, tmp_path):
+    original = make("llama", CONFIGS["llama"])
+    for layer in original.model.layers:  # values far past e4m3's 448
+        layer.self_attn.v_proj.weight.data *= 4096
+        layer.self_attn.o_proj.weight.data /= 4096
+    path = save(original, tmp_path) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+
+    def add_with(scales):
+        names = [f"model.layers.{n}.self_attn.v_scale" for n in range(len(original.model.layers))]
+        save_file(tensors | {name: torch.tensor(scales).view(-1, 1, 1) for name in names}, path)
+        return add(tmp_path, cache="fp8")
+
+    logits = feed_in_pieces(add_with([1.0, 256.0]), TOKENS, [100, 1])
+    assert np.median(errors(logits, reference(original, TOKENS)[0])) < 0.06
+    for scales in [256.0, torch.nan], [0.0, 256.0], [1, 256]:
+        with pytest.raises(decoded.Error, match="v_scale.*fp8 cache"):
+            add_with(scales)
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in EXPORTED.glob("*/")) or [None])
