@@ -9,6 +9,7 @@ import time
 
 import openai
 import uvicorn
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from decoded import frontend
 
@@ -70,7 +71,7 @@ def as_command(*arguments, key="none", **options):
 
 def streamed(api, **request):
     """The completion that OpenAI's library puts together from the chunks."""
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     options = {"include_usage": True}
     for chunk in api.chat.completions.create(stream=True, stream_options=options, **request):
         state.handle_chunk(chunk)
