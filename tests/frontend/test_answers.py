@@ -98,6 +98,44 @@ def test_end_tokens_can_be_ignored_or_added(serve):
     assert run(LETTERS[0], stop_token_ids=[LETTERS[0]]) == ("", "stop", 1)
 
 
+def test_a_completion_scores_its_end_token_too(serve):
+    """lm-eval asks for one more token, and drops the last score."""
+    request = dict(prompt=PROMPT, max_tokens=1, echo=True, logprobs=1, logit_bias={END: 100})
+    choice = serve().completions.create(model="toy", **request).choices[0]
+    assert choice.text == "Once upon a time"
+    assert choice.logprobs.tokens == [*choice.text, "<|im_end|>"]
+
+
+def test_a_stop_string_may_spell_a_special_token(serve):
+    api, bias = serve(), {TOKENIZER.token_to_id("<|im_start|>"): 100}
+    for stop, finish, count in [
+        ("<|im_start|>", "stop", 1),
+        ("<|im_start|><|im_start|>", "stop", 2),
+        ("im_start", "length", 3),
+    ]:
+        reply = api.completions.create(
+            model="toy", prompt=PROMPT, max_tokens=3, logit_bias=bias, stop=stop
+        )
+        choice = reply.choices[0]
+        assert (choice.text, choice.finish_reason) == ("", finish)
+        assert reply.usage.completion_tokens == count
+
+
+@pytest.mark.parametrize("text", ["<|im_end|>", "a<|im_start|>b", "<think>"])
+def test_a_tokens_spelling_in_a_schema_is_text(serve, text):
+    api, exactly = serve(), "^" + text.replace("|", r"\|") + "$"
+    for schema in {"const": text}, {"type": "string", "pattern": exactly}:
+        form = {"type": "json_schema", "json_schema": {"schema": schema}}
+        body = {"response_format": form}
+        reply = api.completions.create(model="toy", prompt=PROMPT, max_tokens=40, extra_body=body)
+        assert json.loads(reply.choices[0].text) == text
+
+
+def test_defaults_that_are_not_applied_are_named(serve):
+    with pytest.warns(UserWarning, match="not applied: no_repeat_ngram_size, suppress_tokens$"):
+        serve(suppress_tokens=[7], no_repeat_ngram_size=2, num_beams=1, pad_token_id=3)
+
+
 def test_an_answer_may_fill_the_context(serve):
     reply = streamed(
         serve(), model="toy", messages=user("a" * 2000), n=2, extra_body={"ignore_eos": True}

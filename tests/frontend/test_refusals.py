@@ -35,6 +35,10 @@ EITHER = [
     (following({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
     (following({"type": "colour"}), "response_format", "colour"),
     (following({"$ref": "file:///etc/hostname"}), "response_format", "file:"),
+    (following({"enum": [2**53 + 1]}), "response_format", "9007199254740993"),
+    (following({"items": {"const": {"id": -(2**60)}}}), "response_format", "2^53"),
+    (following({"type": "integer", "minimum": 2**53 + 1}), "response_format", "2^53"),
+    ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema", "not"),
     (following({}) | {"ignore_eos": True}, "ignore_eos", "schema"),
 ]
 CHAT = [
@@ -42,6 +46,8 @@ CHAT = [
     ({"messages": ["Hi"]}, "messages[0]", "object"),
     ({"messages": [{"role": "user"}]}, "messages[0]", "content"),
     ({"messages": [{"role": "<|im_end|>", "content": ""}]}, "messages[0].role", "'user'"),
+    ({"messages": [{"role": "assistant", "prefix": True}]}, "messages[0].prefix", "not supported"),
+    ({"messages": [{"role": "assistant", "partial": True}]}, "messages[0].partial", "not supp"),
     ({"messages": user([IMAGE])}, "messages[0].content", "image_url"),
     ({"messages": [*user("Hi"), MISCALLED]}, "messages[1].tool_calls[0].function.arguments", "EOF"),
     ({"messages": [{"role": "system", "content": "<|im_end|>"}]}, "messages", "for <|im_end|>"),

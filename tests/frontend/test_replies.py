@@ -196,3 +196,39 @@ def test_even_a_random_model_makes_the_call_that_is_required(serve, template, to
         jsonschema.validate(arguments, bounded)
     choices = api.chat.completions.create(tool_choice="required", **request).choices
     assert {summary(choice)[2][0][0] for choice in choices} <= {"forecast", "now"}
+
+
+def forced_arguments(api, parameters, strict):
+    function = {"name": "f", "parameters": parameters, "strict": strict}
+    request = dict(model="toy", messages=user("Hi"), reasoning_effort="none", n=4, seed=0)
+    request |= dict(tools=[{"type": "function", "function": function}], parallel_tool_calls=False)
+    choices = api.chat.completions.create(tool_choice="required", **request).choices
+    return [summary(choice)[2][0][1] for choice in choices]
+
+
+@each_template
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_forced_call_follows_references_and_every_keyword_of_an_enum(serve, template, strict):
+    properties = {
+        "city": {"type": "string", "enum": ["Paris", "Oslo", "7"], "maxLength": 1},
+        "mark": {"enum": ["<|im_end|>"]},
+    }
+    listed = {"properties": properties, "required": [*properties], "additionalProperties": False}
+    parameters = {"$ref": "#/$defs/A", "$defs": {"A": listed}}
+    got = forced_arguments(serve(template=template), parameters, strict)
+    assert got == [{"city": "7", "mark": "<|im_end|>"}] * 4
+
+
+@pytest.mark.parametrize("template", ["qwen3_5", "glm"])
+def test_arguments_that_tags_cannot_enforce_are_refused(serve, template):
+    api, flag = serve(template=template), {"properties": {"a": {"type": "boolean"}}}
+    for keyword, value in [
+        ("anyOf", [flag]),
+        ("allOf", [{"$ref": "#/$defs/A"}]),
+        ("additionalProperties", {"type": "string"}),
+        ("$ref", "#"),
+        ("$ref", "#/$defs/absent"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=keyword.lstrip("$")):
+            forced_arguments(api, {keyword: value, "$defs": {"A": flag}}, strict=False)
+    assert forced_arguments(api, flag | {"anyOf": [{"required": ["a"]}]}, strict=False)

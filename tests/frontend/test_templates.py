@@ -118,6 +118,37 @@ def test_so_does_markup_that_is_not_called_special(load, tmp_path):
     assert tokenizer.decode(tokens).count("User") == 4
 
 
+@pytest.mark.parametrize(
+    "stated", [{}, {"legacy": True}, {"legacy": False}, {"add_prefix_space": False}]
+)
+def test_llama_2s_spaces_go_where_its_config_says(load, tmp_path, stated):
+    pieces = ["<unk>", "<s>", "</s>", *"▁Hiaehrt", "▁H", "▁t"]
+    pieces += [f"<0x{byte:02X}>" for byte in range(256)]
+    merges = [("▁", "H"), ("▁", "t")]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({x: i for i, x in enumerate(pieces)}, merges, byte_fallback=True)
+    )
+    steps, decoders = tokenizers.normalizers, tokenizers.decoders
+    tokenizer.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    tokenizer.add_special_tokens(pieces[:3])
+    template = "{% for each in messages %}{{ each.content }}</s>{% endfor %}"
+    folder = toys.write_folder(tmp_path / "toy", template, tokenizer=tokenizer)
+    config = {"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>", **stated}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    messages = [*user("Hi there"), *user("Hi"), *user(" a  tree")]
+    expected = theirs(transformers.AutoTokenizer.from_pretrained(folder), messages)
+    assert load(folder)(messages) == expected
+
+
+def test_a_config_may_name_its_templates_and_hold_nulls(load, tmp_path):
+    folder = toys.write_folder(tmp_path / "toy", template=None)
+    for named in {"default": "a", "rag": "b"}, [{"name": "default", "template": "a"}]:
+        config = {"chat_template": named, "added_tokens_decoder": None}
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+        assert load(folder)(user("Hi")) == toys.TOKENIZER.encode("a").ids
+
+
 def test_a_template_runs_in_a_sandbox(load, tmp_path):
     for source in ("{{ cycler.__init__.__globals__.os.getpid() }}", "{{ messages.pop() }}"):
         with pytest.raises(ApiError, match="unsafe"):

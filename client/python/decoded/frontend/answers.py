@@ -25,6 +25,7 @@ class Job(abc.ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    scores_end: ClassVar[bool] = False  # whether `logprobs` has the token that ended the answer
 
     def __init__(self, served: ServedModel, body: Body) -> None:
         self.served, self.body = served, body
@@ -41,7 +42,9 @@ class Job(abc.ABC):
             logit_bias=body.logit_bias,
             allowed_tokens=body.allowed_token_ids,
         )
-        self.hidden = frozenset({*vocabulary.special.values(), *self.settings["stop_tokens"]})
+        sought = "\0".join(body.stop)
+        unsought = (token for text, token in vocabulary.special.items() if text not in sought)
+        self.hidden = frozenset({*unsought, *self.settings["stop_tokens"]})
 
     @property
     def count(self) -> int:
@@ -120,7 +123,7 @@ class Answers:
         if opening is not None:
             await self._pieces.put(opening)
         characters = Characters(job.served.vocabulary, job.hidden)
-        reader = Reader(index, characters, job.sorter(), Stops(job.body.stop))
+        reader = Reader(index, characters, job.sorter(), Stops(job.body.stop), job.scores_end)
         piece = Piece(index, finish="length" if job.settings["max_tokens"] == 0 else None)
         async for token in run.generation:
             generated.append(token)

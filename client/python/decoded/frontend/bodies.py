@@ -72,8 +72,11 @@ class JsonSchema(Fields):
 
 
 class ResponseFormat(Fields):
+    model_config = ConfigDict(extra="forbid")
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    strict: bool = True  # it always is
 
     @model_validator(mode="after")
     def _has_schema(self) -> "ResponseFormat":
@@ -193,8 +196,10 @@ class Message(Fields):
     audio: None = None
     function_call: None = None
     images: None = None
+    prefix: None = None  # this and the next ask the model to continue the message
+    partial: None = None
 
-    @field_validator("audio", "function_call", "images", mode="before")
+    @field_validator("audio", "function_call", "images", "prefix", "partial", mode="before")
     @classmethod
     def _lacking(cls, given: object) -> None:
         if given:

@@ -19,6 +19,7 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 class CompletionJob(Job):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    scores_end = True
     body: CompletionBody
 
     def __init__(self, served: ServedModel, body: CompletionBody) -> None:

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
+from . import schemas
 from .failures import ApiError
 from .vocabulary import Vocabulary
 
@@ -19,6 +19,9 @@ MAX_GRAMMAR_LENGTH = 1 << 20
 # Left free to write white space, a model may never write anything else.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# Where a grammar leaves no choice, llguidance tokenises the text itself, and would make a token's
+# spelling into that token. With this option the model chooses how to spell it.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 _ANY_TEXT = "/(?s:.*)/"
 
 
@@ -32,6 +35,7 @@ class Rules:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary, self._length = vocabulary, 0
         self._names: dict[tuple[str, str], str] = {}
+        self._users_parts: list[object] = []  # schemas and texts that came with the request
 
     def _define(self, kind: str, body: str, option: str = "") -> str:
         self._length += len(body)
@@ -42,10 +46,15 @@ class Rules:
     def named(self, expression: str) -> str:
         return self._define("rule", expression)
 
-    def json(self, schema: Mapping[str, Any], is_strict: bool = True) -> str:
+    def json(self, schema: schemas.Schema, is_strict: bool = True) -> str:
         """Unless it `is_strict`, keywords that cannot be enforced are passed over."""
+        self._users_parts.append(schema)
         options = _JSON_STYLE | {"lenient": not is_strict, "coerce_one_of": not is_strict}
         return self._define("json", "%json " + json.dumps({**schema, "x-guidance": options}))
+
+    def one_of(self, texts: Sequence[str]) -> str:
+        self._users_parts.append(texts)
+        return f"({' | '.join(map(quoted, texts))})"
 
     def literal(self, text: str) -> str:
         """A tag that is one token of the vocabulary has to be named by its number."""
@@ -67,6 +76,11 @@ class Rules:
     def compile(self, start: str, param: str) -> "Grammar":
         """`param` is the request's field that gets the blame."""
         lines = [f"{name}{option}: {body}" for (option, body), name in self._names.items()]
+        if huge := next(schemas.huge_integers(self._users_parts), None):
+            raise ApiError(f"the schema cannot be enforced: {huge!s:.40} is past 2^53", param)
+        given = json.dumps(self._users_parts, ensure_ascii=False).replace("\\", "")
+        if self._vocabulary.any_markup.search(given):
+            lines.append(_NO_FORCING)
         return Grammar(self._vocabulary, "\n".join([f"start: {start}", *lines]), param)
 
 

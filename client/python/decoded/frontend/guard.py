@@ -48,7 +48,7 @@ class Guard:
         if not self._owners and not is_loopback(name):
             raise ApiError(
                 "a server without an API key answers only under the name localhost or a loopback "
-                "address",
+                "address. To use another name, start it with --api-key-file",
                 status=403,
                 code="host_not_allowed",
             )

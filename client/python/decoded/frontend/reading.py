@@ -177,13 +177,16 @@ class Sorter:
 class Reader:
     """All the stages, for one answer."""
 
-    def __init__(self, index: int, characters: Characters, sorter: Sorter, stops: Stops) -> None:
+    def __init__(
+        self, index: int, characters: Characters, sorter: Sorter, stops: Stops, scores_end: bool
+    ) -> None:
+        self._scores_end = scores_end
         self._index, self._characters, self._sorter, self._stops = index, characters, sorter, stops
         self._scored: list[Spelled] = []
 
     def add(self, token: Token) -> Piece:
         piece, is_last = Piece(self._index), token.end is not None
-        if token.logprob is not None and token.end != "stop_token":
+        if token.logprob is not None and (self._scores_end or token.end != "stop_token"):
             self._scored.append(Spelled(token, self._characters.count))
         self._sorter.add(self._characters.add(token, is_last), is_last, piece)
         piece.text = self._stops.add(piece.text, is_last or self._sorter.is_done)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,6 +20,13 @@ from .kept import Entry, Kept, TokenArray
 from .template import load_template
 from .vocabulary import Vocabulary
 
+# Settings of generation_config.json that we lack, with the value that asks for nothing.
+_LACKING = {"num_beams": 1, "typical_p": 1} | dict.fromkeys(
+    "bad_words_ids begin_suppress_tokens epsilon_cutoff eta_cutoff min_length min_new_tokens "
+    "no_repeat_ngram_size sequence_bias stop_strings suppress_tokens".split(),
+    0,
+)
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -35,6 +43,8 @@ class Run:
 def _default_sampling(folder: Path, model: Model) -> dict[str, Any]:
     """OpenAI's temperature, unless the checkpoint says otherwise."""
     stated = read_object(path := folder / "generation_config.json")
+    if asked := [key for key, idle in _LACKING.items() if (stated.get(key) or idle) != idle]:
+        warnings.warn(f"these settings of {path} are not applied: {', '.join(asked)}", stacklevel=1)
     try:
         defaults = {"temperature": 1.0} | model.sampling | check(Sampling, stated).sampling()
     except ApiError as cause:

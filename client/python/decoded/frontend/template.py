@@ -88,7 +88,9 @@ def load_template(folder: Path, vocabulary: Vocabulary) -> Template | None:
             path = folder / "tokenizer_config.json"
         source = read_object(path).get("chat_template")
     if isinstance(source, list):
-        source = {each["name"]: each["template"] for each in source}.get("default")
+        source = {each["name"]: each["template"] for each in source}
+    if isinstance(source, dict):
+        source = source.get("default")
     try:
         return Template(source, vocabulary) if source else None
     except jinja2.TemplateSyntaxError as cause:

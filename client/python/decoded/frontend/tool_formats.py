@@ -93,7 +93,7 @@ class TaggedCalls(ToolFormat):
 
     def _value(self, text: str, root: Schema, key: str, is_enforced: bool) -> Any:
         """Only the schema can tell "7" from 7."""
-        schema = schemas.properties(root).get(key, {})
+        schema = schemas.properties(schemas.of_arguments(root)).get(key, {})
         try:
             value = _parse(_PYTHON_WORDS.get(text.strip(), text))
         except ValueError:
@@ -104,24 +104,26 @@ class TaggedCalls(ToolFormat):
         return text if "string" in allowed and schemas.type_of(value) not in allowed else value
 
     @staticmethod
-    def _choices(schema: Schema) -> list[str]:
-        given = schema.get("enum")
-        return given if isinstance(given, list) and all(type(x) is str for x in given) else []
-
-    def _is_bare(self, schema: Schema) -> bool:
-        return schemas.is_any_string(schema) or bool(self._choices(schema))
+    def _is_bare(schema: Schema) -> bool:
+        return schemas.is_any_string(schema) or bool(schemas.string_choices(schema))
 
     def rule(self, rules: Rules, function: Function) -> str:
         root = function.parameters
-        if function.strict and (beyond := schemas.beyond_properties(root)):
-            raise ApiError(f"'{beyond[0]}' cannot be enforced across a call's arguments", "tools")
+        listed = schemas.of_arguments(root)
+        beyond = schemas.beyond_properties(listed) if function.strict else []
+        if keyword := next(schemas.with_more_arguments(listed), beyond and beyond[0]):
+            raise ApiError(
+                f"'{keyword}' cannot be enforced across the arguments of '{function.name}': "
+                "describe each of them under 'properties'",
+                "tools",
+            )
         parts = [rules.literal(self.name_start + function.name + self.name_end)]
-        needed, value_end = set(schemas.required(root)), rules.literal(self.value_end)
-        for key, schema in schemas.properties(root).items():
+        needed, value_end = set(schemas.required(listed)), rules.literal(self.value_end)
+        for key, schema in schemas.properties(listed).items():
             if schemas.is_any_string(schema):
                 value = rules.text_until(self.value_end.strip(), but=CALL_END)
-            elif choices := self._choices(schema):
-                value = f"({' | '.join(map(quoted, choices))}) {value_end}"
+            elif choices := schemas.string_choices(schema):
+                value = f"{rules.one_of(choices)} {value_end}"
             else:
                 alone = schemas.standing_alone(schema, root)
                 value = f"{rules.json(alone, function.strict)} {value_end}"

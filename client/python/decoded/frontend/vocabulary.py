@@ -61,12 +61,25 @@ def _is_markup(spelling: str, is_special: bool) -> bool:
     return is_special or (spelling.startswith("<") and spelling.endswith(">"))
 
 
+def _place_spaces(tokenizer: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    """Llama 2's file puts a space after every added token. Its config may say otherwise."""
+    scheme = "always" if config.get("legacy") else "first"
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
+        "▁", "never" if config.get("add_prefix_space") is False else scheme, split=False
+    )
+
+
 def _load(description: dict[str, Any], config: dict[str, Any]) -> tokenizers.Tokenizer:
     for token in description.get("added_tokens", ()):
         if _is_markup(token["content"], token["special"]):
             token["normalized"] = False  # or it is found once the secret is out
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
-    listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    is_llama = config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+    if is_llama and description["model"].get("byte_fallback"):
+        _place_spaces(tokenizer, config)
+    added = config.get("added_tokens_decoder") or {}
+    listed = sorted(added.items(), key=lambda item: int(item[0]))
     tokenizer.add_tokens(
         [
             tokenizers.AddedToken(token["content"], special=token["special"], normalized=False)
@@ -107,6 +120,7 @@ class Vocabulary:
         added = self._tokenizer.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: number for number, token in added.items()}
         self.markup = {t.content for t in added.values() if _is_markup(t.content, t.special)}
+        self.any_markup = re.compile(_any_of(self.markup))
         self.special: dict[str, int] = {t.content: n for n, t in added.items() if t.special}
         # llguidance keeps the byte 0xFF to mark added tokens with, so it can spell neither.
         last_byte = self._tokenizer.token_to_id("<0xFF>") or self._tokenizer.token_to_id("ÿ")
