@@ -256,7 +256,8 @@ static dcd_code choose_file(checkpoint *opened, const char **name, dcd_error *er
     *name = has_file(opened, "model" FILE_SUFFIX) ? "model" FILE_SUFFIX : "model" INDEX_SUFFIX;
     if (has_file(opened, *name)) return DCD_OK;
     const char *pickled = "pytorch_model.bin";
-    if (has_file(opened, pickled) || has_file(opened, pickled = "pytorch_model.bin.index.json"))
+    if (!has_file(opened, pickled)) pickled = "pytorch_model.bin.index.json";
+    if (has_file(opened, pickled))
         return refuse("transformers would load %s from %s, and decoded reads only safetensors. "
                       "Convert it, or give a safetensors file as transformers_weights in "
                       "config.json",
