@@ -228,6 +228,10 @@ static bool is_one_shard_of_several(const char *name) {
 
 /* The rest of a shard's layers may lie in other shards, which only their index can tell. */
 static dcd_code open_file(checkpoint *opened, const char *name, dcd_error *error) {
+    if (has_file(opened, "adapter_config.json"))
+        quantization_doubt_all(&opened->quantization,
+                               "adapter_config.json adds an adapter, which decoded does not "
+                               "apply: merge it into the weights");
     if (has_suffix(name, ".json")) return open_index(opened, name, NULL, error);
     const char *index = "model" INDEX_SUFFIX;
     const bool shard = is_one_shard_of_several(name);
@@ -293,10 +297,6 @@ dcd_code checkpoint_open_config(const char *folder, checkpoint *opened, dcd_erro
 dcd_code checkpoint_open_tensors(checkpoint *opened, dcd_error *error) {
     const char *name = NULL;
     TRY(choose_file(opened, &name, error));
-    if (has_file(opened, "adapter_config.json"))
-        quantization_doubt_all(&opened->quantization,
-                               "adapter_config.json adds an adapter, which decoded does not "
-                               "apply: merge it into the weights");
     return open_file(opened, name, error);
 }
 

@@ -5,6 +5,8 @@
 #include "proto/layout.h"
 
 #define FUSED_BLOCKS "_blocks" /* GPT-OSS's MXFP4 */
+/* Their fused experts may be stored as [E, K, M]. */
+#define TRANSPOSING_FAMILIES "qwen3_vl_moe qwen3_vl_moe_text llama4 llama4_text gpt_oss"
 
 enum { STORED_ARGUMENTS = 3 };
 static const char *const argument_names[STORED_ARGUMENTS] = {"w", "w_scale", "bias"};
@@ -22,7 +24,7 @@ static label place_of(const load_plan *plan, const stored_tensor *tensor) {
 static const char *layer_of(load_plan *plan, const stored_tensor *tensor) {
     const char *name = tensor->name, *dot = strrchr(name, '.');
     arena *memory = &plan->memory;
-    if (dot && dot > name && (has_prefix(dot + 1, "weight") || strcmp(dot + 1, "qweight") == 0))
+    if (dot && dot > name && (has_prefix(dot + 1, "weight") || is_one_of(dot + 1, FOREIGN_WEIGHTS)))
         return arena_text(memory, "%.*s", (int)(dot - name), name);
     if (has_suffix(name, "_proj" FUSED_BLOCKS))
         return arena_text(memory, "%.*s", (int)(strlen(name) - strlen(FUSED_BLOCKS)), name);
@@ -37,7 +39,9 @@ static dcd_code find_layer(const load_plan *plan, const char *name, linear *laye
                            dcd_error *error) {
     const checkpoint *files = plan->files;
     TRY(linear_find(files, name, layer, error));
-    if (layer->fused && layer->format == FORMAT_FP8 && layer->factors.across == 1)
+    const char *family = json_string_value(json_object_get(files->config, "model_type"));
+    if (layer->fused && layer->format == FORMAT_FP8 &&
+        (layer->factors.across == 1 || is_one_of(family, TRANSPOSING_FAMILIES)))
         return fail(error, DCD_BAD_ARGUMENT,
                     "nothing tells whether its fused e4m3 experts are stored transposed");
     return DCD_OK;

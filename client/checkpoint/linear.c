@@ -302,7 +302,8 @@ static void add_part(parts *found, const stored_tensor *tensor, const char *suff
         found->of[part] = tensor;
     else if (!found->unknown)
         found->unknown = tensor;
-    found->looks_quantised |= has_prefix(suffix, "weight_") || is_one_of(suffix, "qweight blocks");
+    found->looks_quantised |=
+        has_prefix(suffix, "weight_") || is_one_of(suffix, FOREIGN_WEIGHTS " blocks");
 }
 
 static dcd_code gather(const checkpoint *files, const char *name, linear *layer, parts *found,

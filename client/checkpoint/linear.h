@@ -16,6 +16,8 @@ enum { NVFP4_GROUP = 16, FP8_BLOCK = 128 };
 
 /* Lies under a router's name, and is no part of its product. */
 #define ROUTER_BIAS "e_score_correction_bias"
+/* What GPTQ and AWQ, HQQ, FP-Quant and torchao call their weights. Such a layer gets its cause. */
+#define FOREIGN_WEIGHTS "qweight W_q dqweight _weight_qdata"
 
 typedef enum weight_format { FORMAT_BF16, FORMAT_F16, FORMAT_NVFP4, FORMAT_FP8 } weight_format;
 

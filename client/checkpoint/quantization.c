@@ -32,16 +32,17 @@ static const setting top_settings[] = {
      NULL},
     {"ignore exclude_modules modules_to_not_convert ignored_layers modules_to_convert", NULL},
     {"producer version global_compression_ratio format group_size weight_block_size", NULL},
-    {"kv_cache_scheme kv_cache_quant_algo activation_scheme activation_scale_ub", NULL},
-    {"pre_quant_scale dequantize", NULL}, /* the first shows in the tensors */
+    {"kv_cache_scheme kv_cache_quant_algo kv_cache_quantized_layers kv_cache_schema_version", NULL},
+    {"activation_scheme activation_scale_ub act_per_tensor dequantize", NULL},
+    {"pre_quant_scale weight_per_tensor", NULL}, /* these show in the tensors */
     {"quantization_status", "compressed frozen"},
     {"has_zero_point", "false"},
-    {"fmt", "e4m3"},
+    {"fmt", "e4m3 float8_e4m3fn"},
     {"scale_fmt", "float ue8m0"},
     {0}};
 static const setting group_settings[] = {
     {"targets weights input_activations output_activations", NULL},
-    {"format", "nvfp4-pack-quantized float-quantized naive-quantized"},
+    {"format", "nvfp4-pack-quantized float-quantized naive-quantized dense"},
     {0}};
 static const setting weight_settings[] = {
     {"observer observer_kwargs zp_dtype", NULL},
@@ -223,7 +224,9 @@ static void read_transform(quantization *settings, json_t *transform) {
             "(location %.40s), which decoded does not implement",
             text_of(memory, json_object_get(transform, "type")),
             text_of(memory, json_object_get(step, "location")));
-        add_targets(settings, add_rule(settings, step, true), step, (scheme){.doubt = doubt});
+        rule *added = add_rule(settings, step, true);
+        if (added) added->ignored.whole_names = true; /* or it would spare more than its writer */
+        add_targets(settings, added, step, (scheme){.doubt = doubt});
     }
 }
 
@@ -345,6 +348,7 @@ const char *quantization_doubt(const quantization *settings, const char *layer, 
     if (settings->memory.exhausted) return "no host memory for the quantisation config";
     for (const rule *each = settings->rules; each; each = each->next) {
         if (!each->doubt || !(is_quantised || each->concerns_16_bit)) continue;
+        if (!*layer) return each->doubt; /* without a name, it may be any of the targets */
         const scheme *found = selector_find(&each->targets, layer);
         if (!each->concerns_16_bit && (!found || found->doubt))
             return found ? found->doubt : each->doubt;

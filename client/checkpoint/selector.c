@@ -34,6 +34,9 @@ static bool compile(const char *python, regex_t *expression) {
         if (has_prefix(at, "\\d")) {
             end = stpcpy(end, in_set ? "0-9" : "[0-9]");
             at++;
+        } else if (has_prefix(at, "\\Z")) {
+            *end++ = '$';
+            at++;
         } else if (*at == '\\') {
             if (!ispunct((unsigned char)at[1]) || in_set) return false;
             *end++ = *at++;
@@ -94,6 +97,7 @@ static const void *find_name(const selector *list, const char *name, size_t leng
 /* The layer itself, a module around it, or the end of its name. */
 static const void *find_by_name(const selector *list, const char *name) {
     const void *value = find_name(list, name, strlen(name));
+    if (list->whole_names) return value;
     for (const char *dot = strchr(name, '.'); dot && !value; dot = strchr(dot + 1, '.')) {
         value = find_name(list, name, (size_t)(dot - name));
         if (!value) value = find_name(list, dot + 1, strlen(dot + 1));

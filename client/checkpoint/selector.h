@@ -21,6 +21,7 @@ typedef struct selector {
     struct pattern *patterns;
     const void *linear, *embedding; /* the classes' values */
     const void *unsure;
+    bool whole_names; /* a module's name picks that module alone */
 } selector;
 
 /* `value` is what selector_find gives for the layers that the entry picks. */

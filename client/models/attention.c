@@ -10,8 +10,14 @@ enum { MOST_SCALES = 1024 };
 
 static dcd_dtype cache_dtype(const network *net) { return net->fp8_cache ? DCD_E4M3 : DCD_BF16; }
 
+static const stored_tensor *find_part(network *net, const char *name) {
+    const char *part = arena_text(&net->store.memory, "self_attn.%s", name);
+    return checkpoint_find(net->store.files, layer_name(net, part));
+}
+
 /* A cache has one scale. If each head has its own, the largest keeps every head within range. */
 static float largest_scale(network *net, const stored_tensor *stored) {
+    if (!stored) return 0;
     float scales[MOST_SCALES], largest = 0;
     const bool floats = stored->file && is_float(stored->layout.dtype);
     const uint64_t count = floats ? stored->size / dcd_dtype_size(stored->layout.dtype) : 0;
@@ -29,12 +35,15 @@ static float largest_scale(network *net, const stored_tensor *stored) {
     return largest;
 }
 
-/* An fp8 cache's scale: the one that ModelOpt or compressed-tensors calibrated, or else 1. */
-static dcd_tensor cache_scale(network *net, const char *modelopt, const char *compressed) {
+/* An fp8 cache's scale: the largest of those with these names, or else 1. ModelOpt may calibrate
+ * after it subtracts an `offset`. We subtract none, and add the range of a scale of 1 for it. */
+#define CACHE_SCALE(net, offset, ...) cache_scale(net, offset, (const char *[]){__VA_ARGS__, NULL})
+
+static dcd_tensor cache_scale(network *net, const char *offset, const char *const *names) {
     if (!net->fp8_cache) return (dcd_tensor){0};
-    const stored_tensor *stored = checkpoint_find(net->store.files, layer_name(net, modelopt));
-    if (!stored) stored = checkpoint_find(net->store.files, layer_name(net, compressed));
-    const float scale = stored ? largest_scale(net, stored) : 1;
+    float scale = 0;
+    for (; *names; names++) scale = fmaxf(scale, largest_scale(net, find_part(net, *names)));
+    if (scale == 0 || (offset && find_part(net, offset))) scale += 1;
     return dcd_model_constant(net->builder, DCD_LAYOUT(DCD_F32, 1), &scale);
 }
 
@@ -81,9 +90,9 @@ void add_attention(network *net, const attention *shape) {
     const dcd_model_argument keys = DCD_T("k_cache", dcd_model_pool(builder, pages));
     const dcd_model_argument values = DCD_T("v_cache", dcd_model_pool(builder, pages));
     const dcd_model_argument k_scale =
-        DCD_T("k_scale", cache_scale(net, "self_attn.k_proj.k_scale", "self_attn.k_scale"));
+        DCD_T("k_scale", CACHE_SCALE(net, "k_proj.k_bias", "k_proj.k_scale", "k_scale"));
     const dcd_model_argument v_scale =
-        DCD_T("v_scale", cache_scale(net, "self_attn.v_proj.v_scale", "self_attn.v_scale"));
+        DCD_T("v_scale", CACHE_SCALE(net, "v_proj.v_bias", "v_proj.v_scale", "v_scale"));
     const dcd_tensor mixed = token_rows(net, width);
     DCD_OP(builder, "gqa_append", DCD_T("q", q), DCD_T("k", k), DCD_T("v", v),
            DCD_T("q_norm", q_norm.weight), DCD_T("k_norm", k_norm.weight),
@@ -150,8 +159,9 @@ void add_latent_attention(network *net, const latent_attention *shape) {
     const dcd_model_argument cache =
         DCD_T("kv", dcd_model_pool(builder,
                                    DCD_LAYOUT(cache_dtype(net), DCD_PAGES, net->page_tokens, ROW)));
+    /* To transformers, the latent is the key and the part with RoPE is the value. */
     const dcd_model_argument scale =
-        DCD_T("kv_scale", cache_scale(net, "self_attn.kv_scale", "self_attn.k_scale"));
+        DCD_T("kv_scale", CACHE_SCALE(net, NULL, "kv_scale", "k_scale", "v_scale"));
     const dcd_tensor latents = dcd_split(token_rows(net, heads * MLA_LATENT_SIZE), 1, heads);
     DCD_OP(builder, "mla_append", DCD_T("rows", dcd_slice(both, 1, inputs[0].rows, ROW)),
            DCD_T("norm_weight", kv_norm.weight), DCD_N("norm_eps", kv_norm.eps),

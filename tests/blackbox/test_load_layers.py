@@ -112,6 +112,9 @@ def test_formats_that_no_op_reads_keep_their_tensors(check, daemon, tmp_path):
         ({"q.weight_packed": LAYER.packed, "q.weight_scale": np.ones((M, 3), "u1")}, "MXFP4"),
         ({"q.weight_packed": np.ones((M, 12), "i4"), "q.weight_scale": PLAIN}, "is i32 [24, 12]"),
         ({"q.qweight": np.ones((12, M), "i4")}, "'q.qweight'"),
+        ({"q.W_q": LAYER.packed, "q.zero": PLAIN}, "'q.W_q'"),
+        ({"q._weight_qdata": codes}, "'q._weight_qdata'"),
+        ({"q.dqweight": PLAIN}, "'q.dqweight'"),
         ({"q.weight": codes}, "e4m3 and has no weight_scale"),
         ({"q.weight": codes, "q.weight_scale": np.ones((M, 3), "u1")}, "is u8 [24, 3]"),
         ({"q.weight": codes, "q.weight_scale": np.zeros(M, "f4")}, "'q.weight_scale' holds 0"),
@@ -153,6 +156,7 @@ def test_a_setting_that_is_not_understood_refuses_the_layers_that_it_concerns(ch
     write_single(tmp_path, GOOD)
     everything, quantised = ["a", "b", "plain"], ["a", "b"]
     mixed = {"0": group(["Linear"]), "1": group(["re:(?:b|\\d)$"], type="int")}
+    attention = {"targets": ["LlamaAttention"], "format": "dense", "weights": None}
     for settings, refused, cause in [
         ({"config_groups": {"0": group(["Linear"], num_bits=4.0)}, "new": None}, [], ""),
         (transform("weight_input", ["Linear"]), [], ""),
@@ -160,6 +164,10 @@ def test_a_setting_that_is_not_understood_refuses_the_layers_that_it_concerns(ch
         (transform("output", ["Linear"], ["plain"]), quantised, "transform_config"),
         (transform("input", ["re:.*b$"]), ["b"], "transform_config"),
         (transform("input", ["re:(?!a).*"]), everything, "transform_config"),
+        (transform("input", ["re:b\\Z"]), ["b"], "transform_config"),
+        ({"config_groups": {"0": group(["Linear"]), "1": attention}}, [], ""),
+        ({"weight_per_tensor": False, "act_per_tensor": False, "fmt": "float8_e4m3fn"}, [], ""),
+        ({"kv_cache_quantized_layers": {"a": {"x": 1}}, "kv_cache_schema_version": 1}, [], ""),
         ({"config_groups": mixed}, ["b"], "weights.type = int"),
         ({"config_groups": {"0": group(["Linear"], actorder="group")}}, quantised, "actorder"),
         ({"config_groups": {"0": group(["Linear"], group_size=32)}}, quantised, "group_size = 32"),
@@ -193,6 +201,21 @@ def test_a_setting_that_is_not_understood_refuses_the_layers_that_it_concerns(ch
     check(tmp_path, quantised, "quant_algo = NVFP4_SVD")
 
 
+def test_a_rotation_spares_only_the_modules_that_it_names_in_full(check, tmp_path):
+    write_single(tmp_path, GOOD | modelopt("block.q", LAYER))
+    for ignored in "block", "q":
+        config = {"quantization_config": transform("input", ["block.q"], [ignored])}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        check(tmp_path, ["block.q"], "rotation at run time")
+
+
+def test_square_experts_of_a_family_that_transposes_them_are_refused(check, tmp_path):
+    codes, scales = np.ones((2, 256, 256), float8_e4m3fn), np.ones((2, 2, 2), "f4")
+    write_single(tmp_path, GOOD | {"up_proj": codes, "up_proj_scale_inv": scales})
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_vl_moe"}')
+    check(tmp_path, ["up_proj"], "transposed")
+
+
 def test_files_are_chosen_as_transformers_chooses_them(check, daemon, tmp_path):
     old = modelopt("a", Nvfp4.draw(RNG))
     write_sharded(tmp_path, GOOD | old)
@@ -203,7 +226,8 @@ def test_files_are_chosen_as_transformers_chooses_them(check, daemon, tmp_path):
     (tmp_path / "config.json").write_text('{"transformers_weights": "named.safetensors"}')
     check(tmp_path, [])
     (tmp_path / "adapter_config.json").write_text("{}")
-    check(tmp_path, ["a", "b", "plain"], "adds an adapter")
+    for path in tmp_path, tmp_path / "named.safetensors":
+        check(path, ["a", "b", "plain"], "adds an adapter")
 
 
 @pytest.mark.parametrize("pickled", ["pytorch_model.bin", "pytorch_model.bin.index.json"])

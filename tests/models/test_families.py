@@ -231,24 +231,48 @@ def test_fp8_caches_are_half_the_size_and_near(add, tmp_path, family):
     assert np.median(errors(feed_in_pieces(small, TOKENS, [100, 1]), exact)) < 0.06
 
 
+def with_scales(original, folder, scales):
+    path = save(original, folder) / "model.safetensors"
+    layers = range(len(original.model.layers))
+    more = {f"model.layers.{n}.self_attn.{k}": v.clone() for n in layers for k, v in scales.items()}
+    save_file({name: tensor.clone() for name, tensor in load_file(path).items()} | more, path)
+    return folder
+
+
 def test_an_fp8_cache_takes_the_largest_of_its_heads_scales(add, tmp_path):
     original = make("llama", CONFIGS["llama"])
     for layer in original.model.layers:  # values far past e4m3's 448
         layer.self_attn.v_proj.weight.data *= 4096
         layer.self_attn.o_proj.weight.data /= 4096
-    path = save(original, tmp_path) / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
 
     def add_with(scales):
-        names = [f"model.layers.{n}.self_attn.v_scale" for n in range(len(original.model.layers))]
-        save_file(tensors | {name: torch.tensor(scales).view(-1, 1, 1) for name in names}, path)
-        return add(tmp_path, cache="fp8")
+        stored = {"v_scale": torch.tensor(scales).view(-1, 1, 1)}
+        return add(with_scales(original, tmp_path, stored), cache="fp8")
 
     logits = feed_in_pieces(add_with([1.0, 256.0]), TOKENS, [100, 1])
     assert np.median(errors(logits, reference(original, TOKENS)[0])) < 0.06
     for scales in [256.0, torch.nan], [0.0, 256.0], [1, 256]:
         with pytest.raises(decoded.Error, match="v_scale.*fp8 cache"):
             add_with(scales)
+
+
+def test_an_fp8_cache_has_room_for_the_offset_that_its_scale_leaves_out(add, tmp_path):
+    original = make("llama", CONFIGS["llama"] | {"attention_bias": True})
+    for layer in original.model.layers:
+        layer.self_attn.v_proj.bias.data[::16] = 12
+    scales = {"v_proj.v_scale": torch.tensor(4 / 448), "v_proj.v_bias": torch.full((64,), 12.0)}
+    model = add(with_scales(original, tmp_path, scales), cache="fp8")
+    exact, _ = reference(original, TOKENS)
+    assert np.median(errors(feed_in_pieces(model, TOKENS, [100, 1]), exact)) < 0.06
+
+
+def test_a_latent_fp8_cache_covers_both_of_its_parts(add, tmp_path):
+    """transformers caches the latent as the key, and the part with RoPE as the value."""
+    original = make("deepseek_v2", CONFIGS["deepseek_v2"])
+    scales = {"k_scale": torch.tensor(1e-4), "v_scale": torch.tensor(0.1)}
+    model = add(with_scales(original, tmp_path, scales), cache="fp8")
+    exact, _ = reference(original, TOKENS)
+    assert np.median(errors(feed_in_pieces(model, TOKENS, [100, 1]), exact)) < 0.06
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in EXPORTED.glob("*/")) or [None])

@@ -172,6 +172,25 @@ def test_qwen3_next_in_nvfp4_gives_the_products_of_its_widened_weights(kit, name
         hf.gated_delta_net(widened | {"out_proj.weight": scales})
 
 
+def test_a_config_is_held_against_the_modules_full_name():
+    weights = {"conv1d.weight": normal(1, 512, 1, 4), "norm.weight": normal(2, 128)}
+    weights |= {"A_log": normal(3, 4), "dt_bias": normal(4, 4)}
+    for name, rows in {"in_proj_qkvz": 1536, "in_proj_ba": 8, "out_proj": 8}.items():
+        weights[f"{name}.weight"] = normal(5, rows, 32)
+    step = {"targets": ["re:.*1.linear_attn.out_proj$"], "location": "input"}
+    config = {"transform_config": {"config_groups": {"r": {"type": "hadamard", "apply": [step]}}}}
+    made = hf.gated_delta_net(weights, config, "model.layers.0.linear_attn")
+    assert np.array_equal(made["out_proj"], weights["out_proj.weight"])
+    with pytest.raises(decoded.BadArgument, match="out_proj.*rotation"):
+        hf.gated_delta_net(weights, config, "model.layers.1.linear_attn")
+    with pytest.raises(decoded.BadArgument, match="name: "):
+        hf.gated_delta_net(weights, config)
+    w, scales = packed(1, 8, 32)
+    nameless = {"weight": w, "weight_scale": scales, "weight_scale_2": np.float32(2)}
+    with pytest.raises(decoded.BadArgument, match="rotation"):
+        nvfp4.from_checkpoint(nameless, "", config)
+
+
 def test_layouts_of_other_models_are_refused():
     ones = np.ones((2, 4, 3, 192))
     other = {"in_proj_qkvz.weight": np.ones((768, 1)), "A_log": ones[:, 0], "norm.weight": ones[0]}

@@ -106,7 +106,7 @@ def _in_proj(inputs: dict[str, Layer], value_heads: int) -> Layer:
 
 
 def gated_delta_net(
-    weights: Mapping[str, Array], config: Mapping[str, Any] | None = None
+    weights: Mapping[str, Array], config: Mapping[str, Any] | None = None, name: str | None = None
 ) -> dict[str, Array]:
     """The state_dict of Qwen3-Next's or Qwen3.5's GatedDeltaNet, with H key and HV value heads.
 
@@ -116,23 +116,29 @@ def gated_delta_net(
 
     A quantised projection comes as a layer: for nvfp4_gemv, or for fp8_gemv if its `w` is e4m3.
     Input projections of different formats are widened to 16 bits, and f32 ones rounded to bf16.
-    `config` is as in nvfp4.from_checkpoint.
+    `config` is as in nvfp4.from_checkpoint. It needs the module's `name` in the checkpoint.
     """
+    if config is not None and not name:
+        raise errors.BadArgument(
+            "name: missing; a config picks layers by it, as in 'model.layers.0.linear_attn'"
+        )
+    start = f"{name}." if name else ""
+    placed = {start + key: array for key, array in weights.items()}
     names = _INTERLEAVED if _checkpoint.names_from(weights, "in_proj_qkvz.") else _SEPARATE
     modules = {*names, "out_proj"}
-    found = {name if name in _GDN_VECTORS else name.partition(".")[0] for name in weights}
+    found = {key if key in _GDN_VECTORS else key.partition(".")[0] for key in weights}
     if odd := sorted(found ^ {*modules, *_GDN_VECTORS}):
         raise errors.BadArgument(
             f"got {sorted(weights)}, needs the tensors of a GatedDeltaNet: it differs in {odd}"
         )
     if (norm := tuple(weights["norm.weight"].shape)) != (_HEAD,):
         raise errors.BadArgument(f"got a norm.weight of {list(norm)}, needs heads of 128")
-    inputs = {name: _projection(weights, name, config) for name in names}
+    inputs = {key: _projection(placed, start + key, config) for key in names}
     layers = {
         "in_proj": _in_proj(inputs, weights["A_log"].shape[0]),
-        "out_proj": _projection(weights, "out_proj", config),
+        "out_proj": _projection(placed, f"{start}out_proj", config),
     }
-    return {name: layer if len(layer) > 1 else layer["w"] for name, layer in layers.items()} | {
+    return {key: layer if len(layer) > 1 else layer["w"] for key, layer in layers.items()} | {
         "conv": _floats("conv1d", weights["conv1d.weight"][:, 0], "f32", "bf16", "f16"),
         "a_log": _floats("A_log", weights["A_log"], "f32"),
         "dt_bias": _floats("dt_bias", weights["dt_bias"], "f32", "bf16", "f16"),
