@@ -123,7 +123,7 @@ def test_a_stop_string_may_spell_a_special_token(serve):
 
 @pytest.mark.parametrize("text", ["<|im_end|>", "a<|im_start|>b", "<think>"])
 def test_a_tokens_spelling_in_a_schema_is_text(serve, text):
-    api, exactly = serve(), "^" + text.replace("|", r"\|") + "$"
+    api, exactly = serve(), "^" + text.replace("|", "[|]") + "$"
     for schema in {"const": text}, {"type": "string", "pattern": exactly}:
         form = {"type": "json_schema", "json_schema": {"schema": schema}}
         body = {"response_format": form}

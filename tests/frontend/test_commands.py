@@ -1,6 +1,7 @@
 """How `serve` finds its daemon, its models and its keys."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -50,6 +51,31 @@ def test_one_command_starts_a_private_daemon_and_tidies_up(folder, tmp_path, tmp
         with pytest.raises(openai.AuthenticationError):
             api.with_options(api_key="# as Notepad saves it").models.list()
         assert list(scratch.glob("decoded-*/decoded.sock"))
+    assert not list(scratch.glob("decoded-*"))
+
+
+@pytest.mark.parametrize("victim", ["frontend", "daemon"])
+def test_a_frontend_and_its_private_daemon_end_together(folder, tmp_path_factory, victim):
+    scratch = tmp_path_factory.mktemp("t")
+    env = os.environ | {name: str(scratch) for name in ("TMPDIR", "XDG_RUNTIME_DIR")}
+    env = {name: value for name, value in env.items() if name != "DECODED_URL"}
+    with subprocess.Popen(
+        [*COMMAND, "serve", "--port", "0", folder],
+        stdout=subprocess.PIPE,
+        env=env | {"DECODED_BACKEND": "cpu"},
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
+    ) as process:
+        try:
+            assert process.stdout.readline().startswith(b"Serving")
+            if victim == "frontend":
+                process.send_signal(signal.SIGHUP)
+            else:
+                with decoded.connect(f"ipc://{next(scratch.glob('decoded-*/*.sock'))}") as client:
+                    engine = client.stats()["engine_pid"]
+                os.kill(os.getsid(engine), signal.SIGKILL)  # the keeper leads its session
+            assert process.wait(30) == (victim == "daemon")
+        finally:
+            process.kill()
     assert not list(scratch.glob("decoded-*"))
 
 

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -16,6 +17,7 @@ from servers import figures, free_port, in_thread, user, wait_until
 
 import decoded
 from decoded import frontend
+from decoded.frontend import bodies
 from decoded.frontend.served import Prompt
 
 CONTEXT = 1 << 20  # so that an answer lasts for as long as a test needs
@@ -49,6 +51,33 @@ def test_hanging_up_frees_the_sequences_and_their_places(serve, client, stream, 
         assert health(api) == 200
     wait_until(lambda: figures(client, "toy")["sequences"] == 0)
     assert len(api.completions.create(**SHORT, n=3).choices) == 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_outlasts_the_server_gets_an_error(serve, daemon, client, stream):
+    serve(config=ENDLESS, pool={"pool_tokens": CONTEXT})
+    models = frontend.open_models(["toy"], lambda: decoded.connect(daemon.url))
+    body = {"model": "toy", "messages": user("Hi"), "stream": stream, **LETTERS}
+    with ThreadPoolExecutor() as pool, in_thread(models) as api:
+        url = f"{api.base_url}chat/completions"
+        reply = pool.submit(httpx.post, url, json=body, timeout=60, verify=False)
+        wait_until(lambda: figures(client, "toy")["running"] == 1)
+    last = reply.result().text.split("\n\n")[-3 if stream else 0].removeprefix("data: ")
+    assert json.loads(last)["error"]["message"] == "the server is stopping"
+    assert reply.result().status_code == (200 if stream else 503)
+
+
+def test_requests_that_are_slow_to_prepare_hold_no_stream_up(serve, monkeypatch):
+    api, release, parse = serve(), threading.Event(), bodies.parse
+    schema = {"type": "string", "pattern": "^a{1000}$"}
+    form = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    with contextlib.ExitStack() as stack:
+        chunks = api.completions.create(**SHORT, max_tokens=2000, stream=True, extra_body=form)
+        stack.callback(release.set)
+        monkeypatch.setattr(bodies, "parse", lambda *given: release.wait() and parse(*given))
+        for _ in range(40):  # more than there are threads
+            stack.enter_context(asking(api))
+        assert json.loads("".join(chunk.choices[0].text for chunk in chunks)) == "a" * 1000
 
 
 def test_a_stop_string_ends_the_daemons_work(serve, client):

@@ -16,6 +16,10 @@ def following(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
+def with_properties(count):
+    return {"type": "object", "properties": {f"k{n}": {"type": "null"} for n in range(count)}}
+
+
 # The fields, the one that is blamed, and some words of the message.
 EITHER = [
     ({"model": None}, "model", "required"),
@@ -39,6 +43,8 @@ EITHER = [
     (following({"items": {"const": {"id": -(2**60)}}}), "response_format", "2^53"),
     (following({"type": "integer", "minimum": 2**53 + 1}), "response_format", "2^53"),
     ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema", "not"),
+    (following(with_properties(1001)), "response_format", "1000 in one object"),
+    (following({"anyOf": [with_properties(1000)] * 11}), "response_format", "10000 in all"),
     (following({}) | {"ignore_eos": True}, "ignore_eos", "schema"),
 ]
 CHAT = [
@@ -71,6 +77,7 @@ COMPLETIONS = [
     ({"prompt": [-1]}, "prompt", "vocabulary"),
     ({"prompt": [[1], [2**70]]}, "prompt", "vocabulary"),
     ({"prompt": ["a"] * 65, "n": 2}, "prompt", "128"),
+    ({"prompt": "a" * 2000, "n": 64, "echo": True, "logprobs": 20}, "logprobs", "2097152"),
     ({"suffix": "."}, "suffix", "not supported"),
 ]
 GOOD = {"chat/completions": {"messages": user("Hi")}, "completions": {"prompt": "Hi"}}
@@ -100,6 +107,8 @@ def test_a_bad_field_is_named_before_a_stream_begins(serve, path, cases):
 def test_fields_that_change_nothing_are_taken(serve):
     api = serve()
     fields = {"user": "me", "store": True, "best_of": 1, "stop": None, "n": None, "new_field": None}
+    int64 = {"type": "integer", "minimum": 0, "maximum": 2**63 - 1, "default": {"const": 2**60}}
+    fields |= following({"properties": {"enum": int64}})
     for path in GOOD:
         assert post(api, path, fields).status_code == 200
     echoed = {

@@ -212,8 +212,9 @@ def test_a_forced_call_follows_references_and_every_keyword_of_an_enum(serve, te
     properties = {
         "city": {"type": "string", "enum": ["Paris", "Oslo", "7"], "maxLength": 1},
         "mark": {"enum": ["<|im_end|>"]},
+        "never": False,
     }
-    listed = {"properties": properties, "required": [*properties], "additionalProperties": False}
+    listed = {"properties": properties, "required": ["city", "mark"], "additionalProperties": False}
     parameters = {"$ref": "#/$defs/A", "$defs": {"A": listed}}
     got = forced_arguments(serve(template=template), parameters, strict)
     assert got == [{"city": "7", "mark": "<|im_end|>"}] * 4
@@ -225,6 +226,10 @@ def test_arguments_that_tags_cannot_enforce_are_refused(serve, template):
     for keyword, value in [
         ("anyOf", [flag]),
         ("allOf", [{"$ref": "#/$defs/A"}]),
+        ("allOf", [{"anyOf": [flag]}]),
+        ("const", {"a": True}),
+        ("properties", {"a<b>": {}}),
+        ("properties", {" c": {}}),
         ("additionalProperties", {"type": "string"}),
         ("$ref", "#"),
         ("$ref", "#/$defs/absent"),
@@ -232,3 +237,11 @@ def test_arguments_that_tags_cannot_enforce_are_refused(serve, template):
         with pytest.raises(openai.BadRequestError, match=keyword.lstrip("$")):
             forced_arguments(api, {keyword: value, "$defs": {"A": flag}}, strict=False)
     assert forced_arguments(api, flag | {"anyOf": [{"required": ["a"]}]}, strict=False)
+    with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
+        forced_arguments(api, {"properties": {"a": {"type": "integer", "enum": ["1"]}}}, True)
+
+
+def test_a_number_that_overflows_stays_json(parrot):
+    say, arguments = parrot(), '{"a": -1e999, "b": "\\" Infinity"}'
+    say(f'<tool_call>{{"name": "now", "arguments": {arguments}}}</tool_call>', tools=TOOLS)
+    assert say.choice.message.tool_calls[0].function.arguments == arguments

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from starlette.applications import Starlette
@@ -12,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from .. import errors
 from . import bodies, replies
@@ -122,8 +123,26 @@ class _Endpoint:
         job: Callable[[ServedModel, Any], Job],
     ) -> None:
         self._models, self._places, self._body, self._job = models, places, body, job
+        # Not the loop's own threads, which work out the masks of running answers.
+        self._threads = ThreadPoolExecutor(thread_name_prefix="request")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        last: Message | None = None
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal last
+            await send(last := message)
+
+        try:
+            await self._serve(scope, receive, send_and_note)
+        except asyncio.CancelledError:  # by the server, once it has waited long enough
+            stopping = ApiError("the server is stopping", status=503)
+            if last is None:
+                raise stopping from None
+            if last.get("more_body") or last["type"] == "http.response.start":
+                await replies.write_events(send, [stopping.body()], is_last=True)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._places.taking(1), contextlib.suppress(ClientDisconnect):
             try:
                 body = await asyncio.wait_for(_read_body(Request(scope, receive)), BODY_SECONDS)
@@ -136,13 +155,14 @@ class _Endpoint:
         return self._job(self._models.find(body.model), body)
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        job = await asyncio.to_thread(self._prepare, body)
+        run = asyncio.get_running_loop().run_in_executor
+        job = await run(self._threads, self._prepare, body)
         with self._places.taking(job.count - 1):
             async with running(job, scope[OWNER]) as answers:
                 if job.body.stream:
                     return await replies.stream(job, answers, send)
                 pieces = await replies.gather(answers)
-        response = await asyncio.to_thread(replies.whole, job, pieces, answers.usage())
+        response = await run(self._threads, replies.whole, job, pieces, answers.usage())
         await response(scope, receive, send)
 
 

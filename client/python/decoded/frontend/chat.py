@@ -3,6 +3,7 @@
 import bisect
 import functools
 import json
+import re
 import secrets
 from typing import Any
 
@@ -20,6 +21,8 @@ from .reading import THINK, THINK_END, Piece, Sorter
 from .served import Prompt, ServedModel
 from .tool_formats import CALL, CALL_END, Call
 
+_STRING_OR_INFINITY = re.compile(r'("(?:[^"\\]|\\.)*")|Infinity')
+
 
 def _callable_functions(body: ChatBody) -> list[Function]:
     functions, choice = [tool.function for tool in body.tools], body.tool_choice
@@ -31,7 +34,9 @@ def _callable_functions(body: ChatBody) -> list[Function]:
 
 
 def _describe_call(call: Call) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    text = json.dumps(call.arguments, ensure_ascii=False)
+    text = _STRING_OR_INFINITY.sub(lambda found: found[1] or "1e999", text)  # as JSON spells it
+    function = {"name": call.name, "arguments": text}
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,6 +34,27 @@ def _given(arguments: argparse.Namespace, *names: str) -> dict[str, object]:
 
 
 @contextlib.contextmanager
+def _private_daemon() -> Iterator[str]:
+    """Nobody would start it again, so its end is this process's too."""
+    print("decoded: no daemon is running, so this starts a private one", file=sys.stderr)
+    with Daemon() as daemon:
+        leaving = threading.Event()
+
+        def watch() -> None:
+            daemon.process.wait()
+            if not leaving.is_set():
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield daemon.url
+        finally:
+            leaving.set()
+            if status := daemon.process.returncode:
+                raise SetupError(f"the private daemon has ended, with status {status}")
+
+
+@contextlib.contextmanager
 def _models(arguments: argparse.Namespace, wanted: list[str]) -> Iterator[list[ServedModel]]:
     token = arguments.token_file and read_text(Path(arguments.token_file))
     dial = functools.partial(connect, name="frontend", auth=token, tls_ca_file=arguments.tls_ca)
@@ -47,8 +69,7 @@ def _models(arguments: argparse.Namespace, wanted: list[str]) -> Iterator[list[S
                 raise SetupError(
                     "no daemon is running: give a folder or a Hugging Face name"
                 ) from None
-            print("decoded: no daemon is running, so this starts a private one", file=sys.stderr)
-            url = stack.enter_context(Daemon()).url
+            url = stack.enter_context(_private_daemon())
         options = _given(arguments, "context", "cache")
         yield open_models(wanted, lambda: dial(url), tokenizer=arguments.tokenizer, **options)
 
@@ -116,6 +137,8 @@ def _chat(arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that a private daemon is tidied away
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup has it ignored
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     warnings.formatwarning = lambda message, *_, **__: f"decoded: {message}\n"
     try:
         {"serve": _serve, "chat": _chat}[arguments.command](arguments)

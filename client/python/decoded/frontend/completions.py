@@ -14,6 +14,7 @@ from .reading import Characters, Piece, Spelled
 from .served import Prompt, ServedModel
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
+_MAX_ECHOED_SCORES = 1 << 21
 
 
 class CompletionJob(Job):
@@ -33,6 +34,13 @@ class CompletionJob(Job):
         self._texts: list[str] = []
         for given in body.prompt:
             self._add_prompt(given)
+        if body.echo and body.logprobs is not None:
+            scores = sum(len(each.tokens) for each in self.prompts) * body.n * (body.logprobs + 1)
+            if scores > _MAX_ECHOED_SCORES:
+                problem = (
+                    f"asks for {scores} scores of prompts, and the limit is {_MAX_ECHOED_SCORES}"
+                )
+                raise ApiError(problem, "logprobs")
         if (schema := body.response_format.definition) is not None:
             rules = Rules(served.vocabulary)
             self.constrain(rules.compile(rules.json(schema), "response_format"))

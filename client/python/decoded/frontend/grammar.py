@@ -76,10 +76,10 @@ class Rules:
     def compile(self, start: str, param: str) -> "Grammar":
         """`param` is the request's field that gets the blame."""
         lines = [f"{name}{option}: {body}" for (option, body), name in self._names.items()]
-        if huge := next(schemas.huge_integers(self._users_parts), None):
-            raise ApiError(f"the schema cannot be enforced: {huge!s:.40} is past 2^53", param)
-        given = json.dumps(self._users_parts, ensure_ascii=False).replace("\\", "")
-        if self._vocabulary.any_markup.search(given):
+        if cause := schemas.past_limits(self._users_parts):
+            raise ApiError(f"the schema cannot be enforced: {cause}", param)
+        given = json.dumps(self._users_parts, ensure_ascii=False)
+        if '"pattern' in given or self._vocabulary.any_markup.search(given):
             lines.append(_NO_FORCING)
         return Grammar(self._vocabulary, "\n".join([f"start: {start}", *lines]), param)
 

@@ -69,7 +69,7 @@ def _find_or_add(name: str, folder: Path, options: dict[str, Any], client: Clien
         if model.name == name:
             raise SetupError(
                 f"the daemon has another '{name}', from '{model.source}': serve that by its name "
-                "alone, or choose a new name with NAME=MODEL"
+                "alone, where no folder has that name, or choose a new name with NAME=MODEL"
             )
     with tqdm.tqdm(desc=f"Loading {name}", unit="B", unit_scale=True, disable=None) as bar:
 

@@ -57,20 +57,22 @@ def whole(job: Job, pieces: list[Piece], usage: dict[str, Any]) -> Response:
     return json_response(_head(job, job.whole_object) | {"choices": choices, "usage": usage})
 
 
+async def write_events(send: Send, events: list[dict[str, Any]], is_last: bool = False) -> None:
+    lines = [*map(_to_json, events), *(["[DONE]"] if is_last else [])]
+    text = "".join(f"data: {line}\n\n" for line in lines)
+    await send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
+
+
 async def stream(job: Job, answers: Answers, send: Send) -> None:
     """A failure after the headers is the last event."""
     with_usage = job.body.stream_options.include_usage
     head = _head(job, job.chunk_object) | ({"usage": None} if with_usage else {})
-
-    async def write(events: list[dict[str, Any]], end: str = "") -> None:
-        text = "".join(f"data: {_to_json(event)}\n\n" for event in events) + end
-        await send({"type": "http.response.body", "body": text.encode(), "more_body": not end})
-
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
         async for batch in answers.batches():
-            await write([head | {"choices": [c]} for p in batch for c in job.chunk_choices(p)])
+            choices = (choice for piece in batch for choice in job.chunk_choices(piece))
+            await write_events(send, [head | {"choices": [choice]} for choice in choices])
         last = [head | {"choices": [], "usage": answers.usage()}] if with_usage else []
     except (errors.Error, ApiError) as cause:
         last = [ApiError.of(cause).body()]
-    await write(last, "data: [DONE]\n\n")
+    await write_events(send, last, is_last=True)

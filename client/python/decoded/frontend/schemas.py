@@ -6,10 +6,15 @@ from typing import Any
 
 Schema = dict[str, Any]
 
+MAX_PROPERTIES, MAX_ALL_PROPERTIES = 1000, 10000
+
 _REFERENCE = '"$ref": "#'  # to a part of the same schema, as json.dumps writes it
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array"}
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$comment"}
-_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+_DATA = {"const", "enum", "default", "examples"}
+_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+# A huge number matters if an answer has to equal or pass it: with this sign, or for 0 with either.
+_LIMITING = dict(const=0, enum=0, minimum=1, exclusiveMinimum=1, maximum=-1, exclusiveMaximum=-1)
 _OF_FLAT_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 
 
@@ -37,7 +42,9 @@ def required(schema: Schema) -> list[str]:
 
 
 def properties(schema: Schema) -> dict[str, Schema]:
-    found = {key: _as_schema(each) for key, each in _as_schema(schema.get("properties")).items()}
+    """Without those that are forbidden."""
+    listed = _as_schema(schema.get("properties"))
+    found = {key: _as_schema(each) for key, each in listed.items() if each is not False}
     return found | {key: {} for key in required(schema) if key not in found}
 
 
@@ -46,33 +53,56 @@ def beyond_properties(schema: Schema) -> list[str]:
     return sorted(set(schema) - _OF_FLAT_OBJECT - _ANNOTATIONS)
 
 
-def with_more_arguments(schema: Schema) -> Iterator[str]:
-    """The keywords of an object that describe arguments which are not among its properties."""
-    listed = set(properties(schema))
+def with_more_arguments(schema: Schema, listed: Schema) -> Iterator[str]:
+    """The keywords of an object that describe arguments which are not among those `listed`."""
     for key, value in schema.items():
         if key in ("anyOf", "oneOf", "allOf", "then", "else"):
-            parts = map(_as_schema, value if isinstance(value, list) else [value])
-            if any("$ref" in part or set(properties(part)) - listed for part in parts):
-                yield key
+            for part in map(_as_schema, value if isinstance(value, list) else [value]):
+                if properties(part).keys() - listed or any(with_more_arguments(part, listed)):
+                    yield key
         elif key in ("additionalProperties", "patternProperties"):
             if _as_schema(value) and not listed:
                 yield key
-        elif key == "$ref":
+        elif key in ("$ref", "const", "enum"):
             yield key
 
 
-def huge_integers(part: object, is_literal: bool = False) -> Iterator[int]:
-    """Those that an answer would have to equal or pass, and that a float64 cannot tell apart."""
-    if isinstance(part, list):
-        for each in part:
-            yield from huge_integers(each, is_literal)
-    elif isinstance(part, dict):
-        for key, each in part.items():
-            sign = _BOUNDS.get(key, 0) if isinstance(each, int) else 0
-            is_fixed = key in ("const", "enum") or (sign != 0 and sign * each > 0)
-            yield from huge_integers(each, is_literal or is_fixed)
-    elif is_literal and isinstance(part, int) and abs(part) > 2**53:
-        yield part
+def _parts(given: object) -> Iterator[Schema]:
+    """A schema, and all those within it."""
+    if isinstance(given, list):
+        for each in given:
+            yield from _parts(each)
+    elif isinstance(given, dict):
+        yield given
+        for key, value in given.items():
+            if key not in _DATA:
+                yield from _parts([*_as_schema(value).values()] if key in _BY_NAME else value)
+
+
+def _huge_integers(value: object) -> Iterator[int]:
+    """Those that a float64 cannot tell from their neighbours."""
+    if isinstance(value, list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _huge_integers(each)
+    elif isinstance(value, int) and abs(value) > 2**53:
+        yield value
+
+
+def past_limits(given: list[object]) -> str | None:
+    """Why llguidance would round these schemas' numbers, or take long over them."""
+    total = 0
+    for part in _parts(given):
+        total += (count := len(properties(part)))
+        if count > MAX_PROPERTIES or total > MAX_ALL_PROPERTIES:
+            return (
+                f"it has too many properties. The limits are {MAX_PROPERTIES} in one object "
+                f"and {MAX_ALL_PROPERTIES} in all"
+            )
+        for key, sign in _LIMITING.items():
+            for huge in _huge_integers(part.get(key)):
+                if sign * huge >= 0:
+                    return f"{huge!s:.40} is past 2^53"
+    return None
 
 
 def standing_alone(schema: Schema, root: Schema) -> Schema:
@@ -92,7 +122,8 @@ def string_choices(schema: Schema) -> list[str]:
     given = schema.get("enum")
     if set(schema) - _ANNOTATIONS - {"type"} != {"enum"} or not isinstance(given, list):
         return []
-    return given if all(type(each) is str for each in given) else []
+    is_string = schema.get("type", "string") in ("string", ["string", "null"])
+    return given if is_string and all(type(each) is str for each in given) else []
 
 
 def type_of(value: object) -> str:

@@ -20,6 +20,7 @@ from .schemas import Schema
 CALL, CALL_END = "<tool_call>", "</tool_call>"
 
 _NAME = r"([\w.:/-]+)"
+_KEY = re.compile(r"(?!\s)[^<>]+(?<!\s)")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -110,8 +111,11 @@ class TaggedCalls(ToolFormat):
     def rule(self, rules: Rules, function: Function) -> str:
         root = function.parameters
         listed = schemas.of_arguments(root)
+        arguments = schemas.properties(listed)
+        if odd := [key for key in arguments if not _KEY.fullmatch(key)]:
+            raise ApiError(f"{odd[0]!r:.80}, among the properties, cannot stand in a tag", "tools")
         beyond = schemas.beyond_properties(listed) if function.strict else []
-        if keyword := next(schemas.with_more_arguments(listed), beyond and beyond[0]):
+        if keyword := next(schemas.with_more_arguments(listed, arguments), beyond and beyond[0]):
             raise ApiError(
                 f"'{keyword}' cannot be enforced across the arguments of '{function.name}': "
                 "describe each of them under 'properties'",
@@ -119,7 +123,7 @@ class TaggedCalls(ToolFormat):
             )
         parts = [rules.literal(self.name_start + function.name + self.name_end)]
         needed, value_end = set(schemas.required(listed)), rules.literal(self.value_end)
-        for key, schema in schemas.properties(listed).items():
+        for key, schema in arguments.items():
             if schemas.is_any_string(schema):
                 value = rules.text_until(self.value_end.strip(), but=CALL_END)
             elif choices := schemas.string_choices(schema):
