@@ -45,6 +45,8 @@ void sequence_file(batcher *b, sequence *s);
 
 /* ---- room.c ---- */
 
+/* Whether it has waited long for its client, and no fork waits for it. */
+bool is_stalled(const sequence *s, uint64_t now);
 /* Takes from others, if it is fair, until the sequence can write up to `end`. */
 bool make_room(batcher *b, sequence *s, int32_t end, uint64_t now);
 

@@ -29,9 +29,10 @@ static int32_t results_allowed(const sequence *s) {
     return most(allowed, s->asked);
 }
 
-static int32_t tokens_wanted(const batcher *b, const sequence *s) {
+static int32_t tokens_wanted(const batcher *b, const sequence *s, uint64_t now) {
     const transcript_head *h = s->t.head;
     if (s->leader || (s->open && s->asked == h->turn.limit)) return 0;
+    if (!s->admitted && is_stalled(s, now)) return 0; /* it would only have to give way again */
     int32_t end = s->eager ? h->length - 1 : 0;
     if (s->open) {
         const bool in_seat = s->fed >= h->length && s->seat != NONE && s->asked == s->fed + 1;
@@ -52,7 +53,7 @@ static int by_rank(const void *left, const void *right) {
     return a->sequence->arrival < b->sequence->arrival ? -1 : 1;
 }
 
-static size_t gather_candidates(batcher *b) {
+static size_t gather_candidates(batcher *b, uint64_t now) {
     size_t count = 0;
     for (tenant *a = b->tenants; a; a = a->hh.next) {
         a->queued = 0;
@@ -60,7 +61,7 @@ static size_t gather_candidates(batcher *b) {
     }
     for (sequence *s = b->active; s; s = s->next) {
         tenant *a = s->tenant;
-        const int32_t tokens = tokens_wanted(b, s);
+        const int32_t tokens = tokens_wanted(b, s, now);
         if (tokens > 0)
             b->candidates[count++] =
                 (candidate){s, a->served + (double)++a->queued / a->weight, tokens};
@@ -150,7 +151,7 @@ static void add_piece(batcher *b, pass *p, sequence *s, int32_t count, budget *l
 static void consider(batcher *b, pass *p, const candidate *c, budget *left, uint64_t now) {
     sequence *s = c->sequence;
     /* An earlier piece may have taken its cache or its seat. It then waits for the next pass. */
-    if (tokens_wanted(b, s) != c->tokens) return;
+    if (tokens_wanted(b, s, now) != c->tokens) return;
     int32_t single = 1;
     int32_t *tokens = c->tokens == 1                    ? &single
                       : c->tokens <= left->short_prompt ? &left->short_tokens
@@ -192,7 +193,7 @@ const pass *batcher_plan(batcher *b, uint64_t now) {
         return NULL;
     pass *p = &b->passes[b->planned % PASSES_IN_FLIGHT];
     p->piece_count = p->move_count = p->tokens = p->rows = p->logit_rows = p->weight = 0;
-    const size_t count = gather_candidates(b);
+    const size_t count = gather_candidates(b, now);
     budget left = budget_for(b, count);
     const uint64_t set_aside = b->counts.set_aside;
     for (size_t i = 0; i < count && p->piece_count == 0; i++) {

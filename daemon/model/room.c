@@ -14,11 +14,12 @@
 
 static bool is_planned(const batcher *b, const sequence *s) { return s->planned_in > b->planned; }
 
-static bool is_stalled(const sequence *s, uint64_t now) {
+bool is_stalled(const sequence *s, uint64_t now) {
     const transcript_head *h = s->t.head;
-    const bool lacks_mask = h->turn.mask_each && h->mask_position < h->length;
+    const bool lacks_mask =
+        h->turn.mask_each && h->ready == h->length && h->mask_position < h->length;
     const bool unread = h->turn.logprobs && h->ready - h->received >= UNREAD_SCORES;
-    return s->open && (lacks_mask || unread) && now - s->progress_ns > PATIENCE_NS;
+    return s->open && !s->followers && (lacks_mask || unread) && now - s->progress_ns > PATIENCE_NS;
 }
 
 static double share_of(const batcher *b, const tenant *a, int32_t pages) {

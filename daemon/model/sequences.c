@@ -236,6 +236,7 @@ void batcher_land(batcher *b, const pass_results *results, uint64_t now) {
     size_t row = 0;
     for (int32_t i = 0; i < landed->piece_count; i++) {
         const piece *p = &landed->pieces[i];
+        if (p->wanted && p->sequence->planned_in == b->landed + 1) p->sequence->t.head->running = 0;
         if (p->wanted && p->rows > 0) land_piece(b, p, results, row, logits, now);
         row += (size_t)p->rows;
         if (p->of_logits) logits += (size_t)p->rows * (size_t)b->shape.vocabulary;

@@ -47,7 +47,7 @@ typedef struct transcript_head {
     int32_t length, kind;
     int32_t ready, received; /* results before these are made, and known to have arrived */
     int32_t mask_position;   /* with `mask_each`, the result that the mask is for */
-    int32_t running;         /* it has been in a pass since its last result or restart */
+    int32_t running;         /* it is in a pass, and has had no result since that was planned */
     int32_t crashes;         /* restarts that found it so, since its last result */
     int32_t unused;
     turn turn;

@@ -306,13 +306,18 @@ static void a_long_prompt_is_not_starved_by_short_ones(void **state) {
     }
 }
 
+static sequence *waiting_for_a_mask(int32_t prompt) {
+    sequence *s = open_for(1, 1, NULL, 0);
+    turn_request r = turn_of(TURN_GENERATE, 0, prompt, 5);
+    r.turn.mask_each = 1;
+    begin(s, r);
+    return s;
+}
+
 static void a_sequence_that_waits_for_its_mask_gives_way(void **state) {
     (void)state;
     start(64, 1);
-    sequence *masked = open_for(1, 1, NULL, 0);
-    turn_request r = turn_of(TURN_GENERATE, 0, 10, 5);
-    r.turn.mask_each = 1;
-    begin(masked, r);
+    const sequence *masked = waiting_for_a_mask(10);
     finish();
     sequence *other = ask(open_for(1, 1, NULL, 0), TURN_GENERATE, 3, 3);
     finish();
@@ -321,6 +326,44 @@ static void a_sequence_that_waits_for_its_mask_gives_way(void **state) {
     finish();
     assert_false(other->open);
     assert_int_equal(masked->t.head->length, 10);
+}
+
+static void finish_within(int passes) {
+    while (advance()) assert_true(passes-- > 0);
+}
+
+static void sequences_that_wait_for_masks_do_not_take_turns_in_the_pool(void **state) {
+    (void)state;
+    start(CONTEXT / PAGE, 0);
+    sequence *first = waiting_for_a_mask(100);
+    waiting_for_a_mask(100);
+    finish();
+    world.now += 2 * (uint64_t)SECOND_NS;
+    sequence *other = ask(open_for(1, 1, NULL, 0), TURN_GENERATE, 100, 1);
+    finish_within(20);
+    assert_false(other->open);
+    sequence *fork = ask(fork_of(first), TURN_GENERATE, 0, 1);
+    finish_within(20);
+    assert_false(fork->open);
+    check_results(fork);
+
+    sequence *scored = open_for(1, 1, NULL, 0); /* its prompt's scores need no mask */
+    turn_request r = turn_of(TURN_GENERATE, 0, 9, 5);
+    r.turn.mask_each = r.turn.logprobs = r.turn.first = 1;
+    begin(scored, r);
+    world.now += 2 * (uint64_t)SECOND_NS;
+    finish();
+    assert_int_equal(scored->t.head->ready, 9);
+}
+
+static void a_sequence_that_is_in_no_pass_is_not_blamed_for_a_restart(void **state) {
+    (void)state;
+    start(64, 0);
+    const sequence *s = waiting_for_a_mask(60);
+    assert_true(plan() && plan() && land());
+    assert_true(s->t.head->running);
+    finish();
+    assert_false(s->t.head->running);
 }
 
 static void a_failed_row_fails_its_sequence_alone(void **state) {
@@ -505,6 +548,8 @@ int main(void) {
         TEST(a_client_that_fills_the_pool_makes_room_for_another),
         TEST(a_long_prompt_is_not_starved_by_short_ones),
         TEST(a_sequence_that_waits_for_its_mask_gives_way),
+        TEST(sequences_that_wait_for_masks_do_not_take_turns_in_the_pool),
+        TEST(a_sequence_that_is_in_no_pass_is_not_blamed_for_a_restart),
         TEST(a_failed_row_fails_its_sequence_alone),
         TEST(a_failed_pass_fails_only_a_sequence_that_fails_alone),
         TEST(transcripts_take_memory_only_while_they_are_used),
