@@ -204,7 +204,9 @@ dcd_code receiver_await_logits(dcd_sequence *s, dcd_error *error) {
         code = s->failure.code ? report_failure(s, error) : await_news(s->client, deadline, error);
     s->logits = NULL;
     pthread_mutex_unlock(&r->lock);
-    return explain(code, s->client->timeout_ms, error);
+    if (code != DCD_TIMEOUT) return code;
+    return fail(error, code, "no logits came within %d ms, so the tokens were not kept",
+                s->client->timeout_ms);
 }
 
 dcd_code dcd_wait_sequences(dcd_client *client, int timeout_ms, uint64_t *ids, size_t capacity,

@@ -112,6 +112,14 @@ void dcd_sequence_close(dcd_sequence *sequence) {
 
 uint64_t dcd_sequence_id(const dcd_sequence *sequence) { return sequence ? sequence->id : 0; }
 
+int32_t dcd_sequence_vocabulary(const dcd_sequence *sequence) {
+    return sequence ? sequence->vocabulary : 0;
+}
+
+int32_t dcd_sequence_context(const dcd_sequence *sequence) {
+    return sequence ? sequence->context : 0;
+}
+
 const int32_t *dcd_sequence_tokens(const dcd_sequence *sequence, size_t *count) {
     if (count) *count = sequence ? sequence->length : 0;
     return sequence ? sequence->tokens : NULL;
@@ -257,6 +265,7 @@ dcd_code dcd_generate(dcd_sequence *sequence, const dcd_generation *generation, 
     if (generation)
         TRY(copy_sized(&g, sizeof g, SIZE_UP_TO(dcd_generation, prompt_only), generation,
                        "generation", "DCD_GENERATION()", error));
+    if (g.stop_count > 0) REQUIRE(g.stop_tokens);
     if (g.bias_count > 0) REQUIRE(g.bias_tokens && g.biases);
     const size_t length = sequence->length;
     TRY(undo_if_failed(sequence, length, check_tokens(sequence, g.prompt, g.prompt_count, error)));

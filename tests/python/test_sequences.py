@@ -154,13 +154,47 @@ def test_bad_arguments_are_refused_at_once_and_lose_nothing(model):
         ({"allowed_tokens": []}, "allows no token"),
         ({"allowed_tokens": [1000]}, "allowed_tokens"),
         ({"mask": [True]}, "mask"),
+        ({"mask": lambda _: None}, "mask"),
         ({"logit_bias": {1000: 1}}, "bias_tokens"),
+        ({"logit_bias": np.zeros(1000)}, "logit_bias"),
     ]:
         with pytest.raises(decoded.BadArgument, match=cause):
             s.generate(**arguments)
     with pytest.raises(decoded.Limit, match="2049 tokens, and the model's context is 2048"):
         s.feed([1] * 2048, logits="all")
     assert s.tokens == [1] and len(list(s.generate(max_tokens=2))) == 2
+
+
+def test_a_sequence_has_the_sizes_of_the_model_that_has_the_name_now(client, model):
+    model.remove()
+    with client.build_model("mine", vocabulary=48, context=64) as b:
+        x, last = b.temporary(["tokens", 48]), b.temporary(["sequences", 48])
+        logits, same = b.temporary(["sequences", 48], "f32"), b.weight(np.eye(48), "bf16")
+        b.call("embed", table=same, ids=b.token_ids, out=x)
+        b.call("embed", table=x, ids=b.rows, out=last)
+        b.call("gemv", w=same, x=last, out=logits, out_dtype="f32")
+        b.publish(logits)
+    with model.sequence() as s:
+        assert np.array_equal(s.feed([3, 4, 5], logits="all"), np.eye(48)[3:6])
+        assert s.context == 64
+
+
+def test_a_wait_that_is_cancelled_asks_for_no_mask_twice(model):
+    asked = []
+
+    def slowly(last):
+        asked.append(last)
+        time.sleep(0.1)
+        return np.arange(1000) == len(asked)
+
+    async def impatiently(generation):
+        while not generation.end:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(anext(generation), 0.03)
+
+    with model.sequence() as s:
+        asyncio.run(impatiently(s.generate([0], max_tokens=3, mask=slowly)))
+        assert (asked, s.tokens) == ([None, 1, 2], [0, 1, 2, 3])
 
 
 def test_an_event_loop_runs_many_generations_with_one_thread(model):

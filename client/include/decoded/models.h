@@ -51,6 +51,11 @@ dcd_code dcd_sequence_fork(dcd_sequence *sequence, size_t length, dcd_sequence *
 /* Frees it at once, also while it generates. Every sequence must be closed. NULL is fine. */
 void dcd_sequence_close(dcd_sequence *sequence);
 
+/* Of the model that it was opened on, which may have replaced one of the same name. Take the size
+ * of logits and masks from here. */
+int32_t dcd_sequence_vocabulary(const dcd_sequence *sequence);
+int32_t dcd_sequence_context(const dcd_sequence *sequence);
+
 #define DCD_ALL_TOKENS SIZE_MAX
 
 /* All that was fed, and all that dcd_next gave. It lasts until the sequence is next used. */

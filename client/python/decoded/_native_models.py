@@ -116,6 +116,8 @@ lib = load(
         "sequence_close": [None, pointer],
         "sequence_tokens": [POINTER(c_int32), pointer, POINTER(c_size_t)],
         "sequence_id": [u64, pointer],
+        "sequence_vocabulary": [c_int32, pointer],
+        "sequence_context": [c_int32, pointer],
         "model_builder_new": [pointer, pointer, POINTER(Spec)],
         "model_builder_free": [None, pointer],
         "model_constant": [Tensor, pointer, Layout, pointer],

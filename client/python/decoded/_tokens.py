@@ -16,7 +16,8 @@ Tokens = Iterable[int]
 def _as_numpy(values: Any) -> NDArray[Any]:
     if _arrays.is_torch(values):
         values = values.cpu().numpy()
-    return np.asarray(values if isinstance(values, np.ndarray | list | tuple) else list(values))
+    is_whole = isinstance(values, np.ndarray | list | tuple) or not isinstance(values, Iterable)
+    return np.asarray(values if is_whole else list(values))
 
 
 def token_array(name: str, tokens: Tokens) -> NDArray[np.int32]:

@@ -43,8 +43,6 @@ class Model:
         client, name = self._link.session.handle, encode(self.name)
         return Sequence(
             self._link,
-            self.vocabulary,
-            self.context,
             functools.partial(check, lib.dcd_sequence_open, client, name),
         )
 

@@ -69,14 +69,14 @@ class _Handle:
 class Sequence:
     """From Model.sequence or fork. Only its client can see it."""
 
-    def __init__(
-        self, link: Link, vocabulary: int, context: int, make: Callable[[ctypes.c_void_p], None]
-    ) -> None:
-        self.vocabulary, self.context, self._handle = vocabulary, context, _Handle(link)
+    def __init__(self, link: Link, make: Callable[[ctypes.c_void_p], None]) -> None:
+        self._handle = _Handle(link)
         handle, closers = self._handle, link.session.closers
         closers[id(handle)] = handle.close
         link.session.worker.call(lambda: make(handle.pointer))
         self._id: int = lib.dcd_sequence_id(handle.pointer)
+        self.vocabulary: int = lib.dcd_sequence_vocabulary(handle.pointer)
+        self.context: int = lib.dcd_sequence_context(handle.pointer)
 
     def __enter__(self) -> Sequence:
         return self
@@ -151,8 +151,6 @@ class Sequence:
         kept = len(self) if length is None else whole("length", length)
         return Sequence(
             self._handle.link,
-            self.vocabulary,
-            self.context,
             functools.partial(self._handle.use, lib.dcd_sequence_fork, kept),
         )
 
@@ -202,9 +200,9 @@ class Sequence:
             seeded=seed is not None,
             seed=0 if seed is None else _tokens.seed_of(seed),
             mask_each=callable(mask),
-            logprobs=logprobs is not False or prompt_logprobs,
+            logprobs=logprobs is not False or bool(prompt_logprobs),
             top_logprobs=whole("logprobs", top, _native_models.MAX_TOP_LOGPROBS),
-            prompt_logprobs=prompt_logprobs,
+            prompt_logprobs=bool(prompt_logprobs),
             prompt_only=max_tokens == 0,
         )
         arrays: dict[str, NDArray[Any]] = {"prompt": token_array("prompt", prompt)}
@@ -212,6 +210,8 @@ class Sequence:
         if stop_tokens is not None:
             arrays["stop_tokens"] = token_array("stop_tokens", stop_tokens)
             request.stop_count = arrays["stop_tokens"].size
+        if not isinstance(logit_bias, Mapping | None):
+            raise errors.BadArgument("logit_bias: needs a dict from tokens to numbers")
         if logit_bias:
             arrays["bias_tokens"] = token_array("logit_bias", logit_bias)
             arrays["biases"] = np.fromiter(logit_bias.values(), np.float32)
@@ -261,6 +261,7 @@ class Generation:
         self._handle, self._turn = sequence._handle, sequence._handle.turn
         self._scored, self._mask, self._unscored = bool(request.logprobs), mask, unscored
         self._unmasked: Token | None = None  # the next token waits for a mask, after this one
+        self._masking = threading.Lock()
         self._token, self._failure = _native_models.Token(), _native.Failure()
 
     def __del__(self) -> None:
@@ -276,10 +277,15 @@ class Generation:
         return self.end is None and self._turn == self._handle.turn
 
     def _send_mask(self) -> None:
-        if self._mask and self._unmasked is not None:
-            bits = _tokens.mask_bits(self._mask(self._unmasked), self.sequence.vocabulary)
-            self._unmasked = None
-            self._handle.ask(lib.dcd_allow, bits.ctypes)
+        with self._masking:  # the thread of a wait that was cancelled may still be here
+            if self._mask and self._unmasked is not None:
+                bits = _tokens.mask_bits(self._mask(self._unmasked), self.sequence.vocabulary)
+                self._unmasked = None
+                self._handle.ask(self._allow, bits)
+
+    def _allow(self, pointer: ctypes.c_void_p, bits: NDArray[np.uint8], error: object) -> int:
+        """Never for a later generation of the sequence."""
+        return int(lib.dcd_allow(pointer, bits.ctypes, error)) if self._is_running() else 0
 
     def _poll(self, milliseconds: int) -> int:
         _ = self._handle.link.session  # stays open meanwhile
