@@ -173,9 +173,9 @@ static dcd_code await_news(dcd_client *client, uint64_t deadline, dcd_error *err
     return DCD_OK;
 }
 
-static dcd_code explain(dcd_code code, int timeout_ms, dcd_error *error) {
+static dcd_code explain(dcd_code code, int timeout_ms, const char *outcome, dcd_error *error) {
     if (code != DCD_TIMEOUT) return code;
-    return fail(error, code, "nothing came within %d ms; the sequence goes on", timeout_ms);
+    return fail(error, code, "nothing came within %d ms; %s", timeout_ms, outcome);
 }
 
 static dcd_code report_failure(const dcd_sequence *s, dcd_error *error) {
@@ -192,7 +192,7 @@ dcd_code receiver_next(dcd_sequence *s, int timeout_ms, dcd_token *token, dcd_er
         code = s->failure.code ? report_failure(s, error) : await_news(s->client, deadline, error);
     if (code == DCD_OK) *token = s->queue[s->taken++];
     pthread_mutex_unlock(&r->lock);
-    return explain(code, timeout_ms, error);
+    return explain(code, timeout_ms, "the sequence goes on", error);
 }
 
 dcd_code receiver_await_logits(dcd_sequence *s, dcd_error *error) {
@@ -204,9 +204,7 @@ dcd_code receiver_await_logits(dcd_sequence *s, dcd_error *error) {
         code = s->failure.code ? report_failure(s, error) : await_news(s->client, deadline, error);
     s->logits = NULL;
     pthread_mutex_unlock(&r->lock);
-    if (code != DCD_TIMEOUT) return code;
-    return fail(error, code, "no logits came within %d ms, so the tokens were not kept",
-                s->client->timeout_ms);
+    return explain(code, s->client->timeout_ms, "the tokens were not kept", error);
 }
 
 dcd_code dcd_wait_sequences(dcd_client *client, int timeout_ms, uint64_t *ids, size_t capacity,
@@ -222,7 +220,7 @@ dcd_code dcd_wait_sequences(dcd_client *client, int timeout_ms, uint64_t *ids, s
     for (*count = 0; code == DCD_OK && r->news && *count < capacity; forget_news(r, r->news))
         ids[(*count)++] = r->news->id;
     pthread_mutex_unlock(&r->lock);
-    return explain(code, timeout_ms, error);
+    return explain(code, timeout_ms, "the sequence goes on", error);
 }
 
 uint64_t receiver_begin_turn(dcd_sequence *s, int64_t position, float *logits, size_t rows) {
