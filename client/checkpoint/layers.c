@@ -5,8 +5,6 @@
 #include "proto/layout.h"
 
 #define FUSED_BLOCKS "_blocks" /* GPT-OSS's MXFP4 */
-/* Their fused experts may be stored as [E, K, M]. */
-#define TRANSPOSING_FAMILIES "qwen3_vl_moe qwen3_vl_moe_text llama4 llama4_text gpt_oss"
 
 enum { STORED_ARGUMENTS = 3 };
 static const char *const argument_names[STORED_ARGUMENTS] = {"w", "w_scale", "bias"};
@@ -35,18 +33,6 @@ static const char *layer_of(load_plan *plan, const stored_tensor *tensor) {
     return NULL;
 }
 
-static dcd_code find_layer(const load_plan *plan, const char *name, linear *layer,
-                           dcd_error *error) {
-    const checkpoint *files = plan->files;
-    TRY(linear_find(files, name, layer, error));
-    const char *family = json_string_value(json_object_get(files->config, "model_type"));
-    if (layer->fused && layer->format == FORMAT_FP8 &&
-        (layer->factors.across == 1 || is_one_of(family, TRANSPOSING_FAMILIES)))
-        return fail(error, DCD_BAD_ARGUMENT,
-                    "nothing tells whether its fused e4m3 experts are stored transposed");
-    return DCD_OK;
-}
-
 /* Keeps each name once, with its layer or its cause, and drops what is no linear layer. */
 static dcd_code judge(load_plan *plan, member *members, size_t *count, dcd_error *error) {
     const size_t candidates = *count;
@@ -59,7 +45,7 @@ static dcd_code judge(load_plan *plan, member *members, size_t *count, dcd_error
         linear *layer;
         ALLOCATE(&plan->memory, layer, 1);
         dcd_error cause;
-        const dcd_code code = find_layer(plan, one.name, layer, &cause);
+        const dcd_code code = linear_find_alone(plan->files, one.name, layer, &cause);
         if (code == DCD_NOT_FOUND) continue;
         if (code == DCD_OK)
             one.layer = layer;

@@ -365,3 +365,16 @@ dcd_code linear_find(const checkpoint *files, const char *name, linear *layer, d
         if (found.of[part]) return refuse_extra(found.of[part], error);
     return layer->factors.tensor ? check_factors(layer, error) : DCD_OK;
 }
+
+/* Their fused experts may be stored as [E, K, M]. */
+#define TRANSPOSING_FAMILIES "qwen3_vl_moe qwen3_vl_moe_text llama4 llama4_text gpt_oss"
+
+dcd_code linear_find_alone(const checkpoint *files, const char *name, linear *layer,
+                           dcd_error *error) {
+    TRY(linear_find(files, name, layer, error));
+    const char *family = json_string_value(json_object_get(files->config, "model_type"));
+    if (layer->fused && layer->format == FORMAT_FP8 &&
+        (layer->factors.across == 1 || is_one_of(family, TRANSPOSING_FAMILIES)))
+        return refuse("nothing tells whether its fused e4m3 experts are stored transposed");
+    return DCD_OK;
+}

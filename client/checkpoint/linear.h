@@ -42,6 +42,9 @@ typedef struct linear {
 /* DCD_NOT_FOUND if `name` is no matrix, as a norm is not. DCD_BAD_ARGUMENT, with the cause, unless
  * every tensor under the name, and all that the configuration says of it, is understood. */
 dcd_code linear_find(const checkpoint *files, const char *name, linear *layer, dcd_error *error);
+/* For a caller that has no model to tell it the layer's layout. */
+dcd_code linear_find_alone(const checkpoint *files, const char *name, linear *layer,
+                           dcd_error *error);
 /* Whether a tensor's name ends as that of a part which leaves the product alone, such as an input
  * scale. */
 bool is_idle_part(const char *tensor_name);

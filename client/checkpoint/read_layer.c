@@ -57,7 +57,7 @@ dcd_code dcd_read_layer(const char *name, const dcd_part *parts, size_t count, c
     linear layer = {0};
     dcd_code code = list_parts(&held, &source, parts, count, error);
     if (code == DCD_OK && config) code = read_config(&held, config, error);
-    if (code == DCD_OK) code = linear_find(&held, name, &layer, error);
+    if (code == DCD_OK) code = linear_find_alone(&held, name, &layer, error);
     if (code == DCD_OK) code = give_arguments(&held, &layer, visit, context, error);
     if (code == DCD_BAD_ARGUMENT) error_prefix(error, "layer '%.150s'", name);
     *op = format_op(layer.format);

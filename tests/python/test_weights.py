@@ -191,6 +191,14 @@ def test_a_config_is_held_against_the_modules_full_name():
         nvfp4.from_checkpoint(nameless, "", config)
 
 
+def test_a_layer_alone_refuses_the_fused_experts_that_load_does():
+    codes = np.ones((2, 256, 256), E4M3)
+    for shape, config in ((2, 256), None), ((2, 2, 2), {"model_type": "qwen3_vl_moe"}):
+        tensors = {"up_proj": codes, "up_proj_scale_inv": np.ones(shape, "f4")}
+        with pytest.raises(decoded.BadArgument, match="transposed"):
+            nvfp4.from_checkpoint(tensors, "up_proj", config)
+
+
 def test_layouts_of_other_models_are_refused():
     ones = np.ones((2, 4, 3, 192))
     other = {"in_proj_qkvz.weight": np.ones((768, 1)), "A_log": ones[:, 0], "norm.weight": ones[0]}
