@@ -241,6 +241,16 @@ def test_arguments_that_tags_cannot_enforce_are_refused(serve, template):
         forced_arguments(api, {"properties": {"a": {"type": "integer", "enum": ["1"]}}}, True)
 
 
+def test_a_tools_properties_count_once_however_many_are_references(serve):
+    properties = {f"k{n}": {"$ref": "#/$defs/A"} for n in range(110)}
+    parameters = {"properties": properties, "$defs": {"A": {"type": "null"}}}
+    api = serve(template="glm", config=toys.LLAMA | {"max_position_embeddings": 8192})
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    assert api.chat.completions.create(
+        model="toy", messages=user("Hi"), tools=tools, tool_choice="required", max_tokens=1
+    ).choices
+
+
 def test_a_number_that_overflows_stays_json(parrot):
     say, arguments = parrot(), '{"a": -1e999, "b": "\\" Infinity"}'
     say(f'<tool_call>{{"name": "now", "arguments": {arguments}}}</tool_call>', tools=TOOLS)

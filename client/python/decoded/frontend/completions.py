@@ -43,7 +43,7 @@ class CompletionJob(Job):
                 raise ApiError(problem, "logprobs")
         if (schema := body.response_format.definition) is not None:
             rules = Rules(served.vocabulary)
-            self.constrain(rules.compile(rules.json(schema), "response_format"))
+            self.constrain(rules.compile(rules.json(schema), [schema], "response_format"))
 
     def _add_prompt(self, given: str | list[int]) -> None:
         if isinstance(given, str):

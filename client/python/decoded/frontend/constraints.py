@@ -37,15 +37,16 @@ def grammar_of(
 ) -> Grammar | None:
     """`functions` are those that the model may call, and `form` is None if there are none."""
     schema, param = body.response_format.definition, "tools"
+    given = [function.parameters for function in functions]
     if form and body.tool_choice != "auto":
         answer = _only_calls(rules, form, functions)
     elif form and schema is not None:
         answer = f"({rules.json(schema)} | {_only_calls(rules, form, functions)})"
-        param = "response_format or tools"
+        given, param = [schema, *given], "response_format or tools"
     elif schema is not None:
-        answer, param = rules.json(schema), "response_format"
+        answer, given, param = rules.json(schema), [schema], "response_format"
     elif form and any(function.strict for function in functions):
         answer = _text_and_calls(rules, form, functions)
     else:
         return None
-    return rules.compile(f"{_thought(rules, reasoning)} {answer}", param)
+    return rules.compile(f"{_thought(rules, reasoning)} {answer}", given, param)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import llguidance
 import numpy as np
@@ -35,7 +35,6 @@ class Rules:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary, self._length = vocabulary, 0
         self._names: dict[tuple[str, str], str] = {}
-        self._users_parts: list[object] = []  # schemas and texts that came with the request
 
     def _define(self, kind: str, body: str, option: str = "") -> str:
         self._length += len(body)
@@ -48,13 +47,8 @@ class Rules:
 
     def json(self, schema: schemas.Schema, is_strict: bool = True) -> str:
         """Unless it `is_strict`, keywords that cannot be enforced are passed over."""
-        self._users_parts.append(schema)
         options = _JSON_STYLE | {"lenient": not is_strict, "coerce_one_of": not is_strict}
         return self._define("json", "%json " + json.dumps({**schema, "x-guidance": options}))
-
-    def one_of(self, texts: Sequence[str]) -> str:
-        self._users_parts.append(texts)
-        return f"({' | '.join(map(quoted, texts))})"
 
     def literal(self, text: str) -> str:
         """A tag that is one token of the vocabulary has to be named by its number."""
@@ -73,13 +67,13 @@ class Rules:
             return f"{self.text_without(tag, *banned)} {self.literal(tag)}"
         return self._define("until", f"{self.text_without(*banned)} {quoted(tag)}", "[lazy]")
 
-    def compile(self, start: str, param: str) -> "Grammar":
-        """`param` is the request's field that gets the blame."""
+    def compile(self, start: str, given: list[schemas.Schema], param: str) -> "Grammar":
+        """`given` are the request's schemas, and `param` is the field that gets the blame."""
         lines = [f"{name}{option}: {body}" for (option, body), name in self._names.items()]
-        if cause := schemas.past_limits(self._users_parts):
+        if cause := schemas.past_limits(given):
             raise ApiError(f"the schema cannot be enforced: {cause}", param)
-        given = json.dumps(self._users_parts, ensure_ascii=False)
-        if '"pattern' in given or self._vocabulary.any_markup.search(given):
+        text = json.dumps(given, ensure_ascii=False)
+        if '"pattern' in text or self._vocabulary.defuse.finds(text):
             lines.append(_NO_FORCING)
         return Grammar(self._vocabulary, "\n".join([f"start: {start}", *lines]), param)
 

@@ -88,7 +88,7 @@ def _huge_integers(value: object) -> Iterator[int]:
         yield value
 
 
-def past_limits(given: list[object]) -> str | None:
+def past_limits(given: list[Schema]) -> str | None:
     """Why llguidance would round these schemas' numbers, or take long over them."""
     total = 0
     for part in _parts(given):

@@ -53,7 +53,7 @@ class Template:
         self._variables = {"documents": None, **vocabulary.named}
         self.tool_format = tool_formats.recognise(source)
         self.reasons = THINK in source or THINK_END in source
-        self.defuse = Defuser(vocabulary.markup)
+        self.defuse = vocabulary.defuse
         # Instructions may name tags such as <think>, and earlier answers may hold them.
         tags = {
             each for each in vocabulary.markup - set(vocabulary.special) if _TAG.fullmatch(each)

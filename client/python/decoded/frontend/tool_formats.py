@@ -114,10 +114,12 @@ class TaggedCalls(ToolFormat):
         arguments = schemas.properties(listed)
         if odd := [key for key in arguments if not _KEY.fullmatch(key)]:
             raise ApiError(f"{odd[0]!r:.80}, among the properties, cannot stand in a tag", "tools")
-        beyond = schemas.beyond_properties(listed) if function.strict else []
-        if keyword := next(schemas.with_more_arguments(listed, arguments), beyond and beyond[0]):
+        beyond = list(schemas.with_more_arguments(listed, arguments))
+        if function.strict:
+            beyond += schemas.beyond_properties(listed)
+        if beyond:
             raise ApiError(
-                f"'{keyword}' cannot be enforced across the arguments of '{function.name}': "
+                f"'{beyond[0]}' cannot be enforced across the arguments of '{function.name}': "
                 "describe each of them under 'properties'",
                 "tools",
             )
@@ -127,7 +129,7 @@ class TaggedCalls(ToolFormat):
             if schemas.is_any_string(schema):
                 value = rules.text_until(self.value_end.strip(), but=CALL_END)
             elif choices := schemas.string_choices(schema):
-                value = f"{rules.one_of(choices)} {value_end}"
+                value = f"({' | '.join(map(quoted, choices))}) {value_end}"
             else:
                 alone = schemas.standing_alone(schema, root)
                 value = f"{rules.json(alone, function.strict)} {value_end}"

@@ -40,6 +40,9 @@ class Defuser:
     def __init__(self, spellings: Iterable[str]) -> None:
         self._pattern = re.compile(_any_of(spellings))
 
+    def finds(self, text: str) -> bool:
+        return bool(self._pattern.search(text))
+
     def __call__(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._pattern.sub(lambda found: found[0][0] + _SECRET + found[0][1:], value)
@@ -120,7 +123,7 @@ class Vocabulary:
         added = self._tokenizer.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: number for number, token in added.items()}
         self.markup = {t.content for t in added.values() if _is_markup(t.content, t.special)}
-        self.any_markup = re.compile(_any_of(self.markup))
+        self.defuse = Defuser(self.markup)
         self.special: dict[str, int] = {t.content: n for n, t in added.items() if t.special}
         # llguidance keeps the byte 0xFF to mark added tokens with, so it can spell neither.
         last_byte = self._tokenizer.token_to_id("<0xFF>") or self._tokenizer.token_to_id("ÿ")
