@@ -75,6 +75,9 @@ static const char *const REFUSED[][2] = {
     {TABLE "num_splits:-1", "num_splits:"},
     {TABLE "num_splits:1.5", "num_splits:"},
     {TABLE "num_splits:3e9", "num_splits:"},
+    {"mla_decode q=bf16[4,16,576] kv=bf16[9,64,576] out=bf16[4,16,512] block_table=i32[4,3] "
+     "kv_lens=i32[4]",
+     "sm_scale: missing"},
     {TABLE "sm_scale:nan", "sm_scale:"},
     {TABLE "sm_scale:1e39", "sm_scale:"},
     {TABLE "logit_cap:3x", "logit_cap:"},
