@@ -84,7 +84,9 @@ void wire_release(wire_message *message) {
 }
 
 bool wire_equals(wire_bytes text, const char *string) {
-    return strlen(string) == text.size && (text.size == 0 || !memcmp(text.data, string, text.size));
+    if (text.size == 0) return !*string;
+    return *(const char *)text.data == *string && strlen(string) == text.size &&
+           !memcmp(text.data, string, text.size);
 }
 
 const wire_value *wire_find(const wire_value *map, const char *key) {
