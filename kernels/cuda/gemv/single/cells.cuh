@@ -13,6 +13,20 @@
 
 namespace gemv::single {
 
+// A cell of bf16 weights, whose two pieces the lane may have loaded the other way round.
+struct TurnedQuarter : Quarter<__nv_bfloat16, Format::BF16> {
+    bool turned;
+
+    DEVICE void widen(int octet, int term, uint32_t (&first)[4], uint32_t (&second)[4]) const {
+        uint32_t other[2][4];
+        Quarter::widen(octet, term, first, second);
+        Quarter::widen(1 - octet, term, other[0], other[1]);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (turned) first[i] = other[0][i], second[i] = other[1][i];
+    }
+};
+
 // With SUMMED false, the block has one matrix.
 template <Format FORMAT, bool NVFP4_X, bool SUMMED> class Cells {
     using Both =
@@ -58,14 +72,14 @@ template <Format FORMAT, bool NVFP4_X, bool SUMMED> class Cells {
     DEVICE void multiply() {
         const uint32_t g = threadIdx.x % WARP_SIZE / 4, t = threadIdx.x % 4,
                        start = shared_address(shared);
-        // Where the order within a term is free, every other quad takes its two pieces the other
-        // way round, and so two quads meet in no bank.
-        const uint32_t turned = rescales(FORMAT) ? g % 2 : 0;
+        // Every other quad takes its two pieces the other way round, and so two quads meet in no
+        // bank. Where the order within a term is free, x turns with them.
+        const uint32_t turned = SCALED ? 0 : g % 2, x_turned = rescales(FORMAT) ? turned : 0;
         uint32_t own = threadIdx.x / 4, term = job.chunks.remainder(own);
         uint32_t line =
             start + job.layout.ring_at + own * LINE_BYTES + (2 * t + turned) * PIECE_BYTES;
         uint32_t scale = start + job.layout.scales_at + 4 * threadIdx.x;
-        uint32_t x_start = start + job.layout.x_at + t * PIECE_BYTES + turned * LINE_BYTES;
+        uint32_t x_start = start + job.layout.x_at + t * PIECE_BYTES + x_turned * LINE_BYTES;
         pin(line), pin(scale), pin(x_start);
         Octets x;
         float factor = 1;
@@ -87,7 +101,10 @@ template <Format FORMAT, bool NVFP4_X, bool SUMMED> class Cells {
             if (SCALED) load_x(x_start, term, x, factor);
 
             float4 all[1];
-            multiply_cell(weights, x, all);
+            if constexpr (FORMAT == Format::BF16)
+                multiply_cell(TurnedQuarter{weights, turned != 0}, x, all);
+            else
+                multiply_cell(weights, x, all);
             const float2 sums = {(g % 2 ? all[0].y : all[0].x) * factor,
                                  (g % 2 ? all[0].w : all[0].z) * factor};
             float2 &product = *static_cast<float2 *>(

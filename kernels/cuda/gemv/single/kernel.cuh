@@ -129,31 +129,34 @@ DEVICE void multiply_share(const Job &job, const route_args &route, uint32_t blo
         if (START != Start::ROUTED) finisher.load_residual(share.l);
     };
 
+    // A team's leader can do nothing else until its copies are under way, so x goes between them.
+    const auto fill_late = [&] {
+        cells.aim(matrix);
+        cells.fill(0, 1);
+        token.store(control);
+        take_factors();
+        __syncthreads();
+        cells.fill(1, job.layout.stages);
+    };
+
     if constexpr (START == Start::ROUTED) {
         route::Chooser chooser(route,
                                *reinterpret_cast<route::Shared *>(shared + job.layout.route_at));
         chooser.load_bias(), token.load_norm();
         wait_and_load();
         chooser.load(0);
-        token.store(control);
         chooser.choose();
-        cells.aim(matrix = chooser.expert(share.l));
-        cells.fill(0, job.layout.stages);
+        matrix = chooser.expert(share.l);
         // The next kernel reads the picks before this one has ended.
         if (last_warp && block == 0) chooser.store(0), __threadfence(), __syncwarp();
         if (last_warp) start_next_grid();
-        take_factors();
-        if (is_weighed(FORMAT, SUMMED)) __syncthreads();
+        fill_late();
     } else if constexpr (START == Start::LATE) {
         wait_and_load();
         if (job.holds_next) start_next_grid();
         token.load_norm();
-        cells.aim(matrix = picked_matrix(job.picks, share.l));
-        cells.fill(0, 1);
-        token.store(control);
-        take_factors();
-        __syncthreads();
-        cells.fill(1, job.layout.stages);
+        matrix = picked_matrix(job.picks, share.l);
+        fill_late();
     } else {
         token.load_norm();
         take_factors();
@@ -176,7 +179,7 @@ __host__ __device__ constexpr bool has_room_beside(Format format, bool nvfp4_x) 
 }
 
 template <Format FORMAT, bool NVFP4_X, Start START>
-__global__ void __launch_bounds__(THREADS, 2)
+__global__ void __launch_bounds__(THREADS, HAS_BULK_COPIES ? 2 : 1)
     multiply_single(const __grid_constant__ Launch launch) {
     extern __shared__ __align__(BOX_ALIGN) char shared[];
     if (START != Start::EARLY || !has_room_beside(FORMAT, NVFP4_X) ||

@@ -89,11 +89,8 @@ Layout lay_out(const Job &job, int stages) {
 
 // Within half of the SM if it can be, so that the kernels before and after fit beside it.
 Layout best_layout(const Card &card, const Job &job) {
-    // A leader of a team cannot multiply before its copies are under way.
-    const int most_stages =
-        job.start == Start::ROUTED && job.format == Format::NVFP4 ? 2 : MOST_STAGES;
     for (const int budget : {half_of_shared(&card) - BOX_ALIGN, card.shared_bytes})
-        for (const int stages : {most_stages, 2})
+        for (const int stages : {MOST_STAGES, 2})
             if (const Layout layout = lay_out(job, stages); layout.bytes <= budget) return layout;
     return {};
 }
