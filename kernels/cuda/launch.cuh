@@ -21,14 +21,18 @@ inline bool overlaps_launches() { return cuda_chip.bulk_copies; }
 
 // Loads the kernel on the current device, so that no launch has to, and lets it use all of an SM's
 // shared memory. The limit is the same for every plan, so plans do not disturb each other.
+//
+// With one split between shared memory and L1 for all kernels, an SM need not drain to change it.
+// But a load into registers holds its line of the L1 while it is in flight, so a kernel that
+// streams that way `needs_l1`, and gets only the shared memory that it uses.
 template <class Kernel>
-dcd_code prepare_kernel(Kernel *kernel, const device_info *device, dcd_error *error) {
+dcd_code prepare_kernel(Kernel *kernel, const device_info *device, dcd_error *error,
+                        bool needs_l1 = false) {
     cudaFuncAttributes attributes;
     TRY(cuda_check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel", error));
-    // With one split between shared memory and L1 for all kernels, an SM need not drain to change
-    // it.
     TRY(cuda_check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                        cudaSharedmemCarveoutMaxShared),
+                                        needs_l1 ? cudaSharedmemCarveoutDefault
+                                                 : cudaSharedmemCarveoutMaxShared),
                    "choosing a kernel's shared memory", error));
     const int dynamic_bytes = device->shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
     return cuda_check(

@@ -22,6 +22,11 @@ constexpr bool HAS_WGMMA = true;
 constexpr bool HAS_WGMMA = false;
 #endif
 
+// The blocks of a kernel that an SM must have registers for. On other chips, Hopper's may spill.
+constexpr int blocks_per_sm(int on_hopper, int elsewhere) {
+    return HAS_WGMMA ? on_hopper : elsewhere;
+}
+
 // Unless WANTED, no plan chooses the kernel on this chip, and what follows is not compiled for it.
 template <bool WANTED> DEVICE void only_if() {
     if constexpr (!WANTED) {

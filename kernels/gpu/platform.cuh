@@ -11,7 +11,7 @@
 //   __half, __nv_bfloat16, IS_BF16           as tags only
 //   pack_pair, unpack_pair, pack_e4m3_pair   conversions
 //   start_next_grid, wait_for_previous_grid  may do nothing where launches never overlap
-//   LaunchShape, has_clusters, prepare_kernel, launch_kernel
+//   LaunchShape, has_clusters, blocks_per_sm, prepare_kernel, launch_kernel
 #ifndef DECODED_KERNELS_GPU_PLATFORM_CUH
 #define DECODED_KERNELS_GPU_PLATFORM_CUH
 
@@ -26,6 +26,8 @@
 
 #include <cstring>
 #include <type_traits>
+
+constexpr bool NEEDS_L1 = true; // for prepare_kernel
 
 // A plan's choice, as a struct of the op's own.
 template <class Choice> void store_choice(op_plan *plan, const Choice &choice) {

@@ -13,9 +13,10 @@ struct LaunchShape {
 };
 
 inline bool has_clusters() { return false; }
+constexpr int blocks_per_sm(int on_hopper, int) { return on_hopper; }
 
 template <class Kernel>
-dcd_code prepare_kernel(Kernel *kernel, const device_info *, dcd_error *error) {
+dcd_code prepare_kernel(Kernel *kernel, const device_info *, dcd_error *error, bool = false) {
     return hip_load_kernel(handle_of(kernel), error);
 }
 
