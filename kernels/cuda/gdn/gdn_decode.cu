@@ -20,7 +20,7 @@ template <class State> Choice choose(const device_info &device, const gdn_decode
     if (heads <= 2 * device.processors) return choice_of<Tiling<State, 1, 8, 8, 2, true, 2>>();
     if (!has_clusters()) return choice_of<Tiling<State, 1, 8, 16, 2, false, 2>>();
     if constexpr (sizeof(State) == 4)
-        return choice_of<Tiling<State, 4, 8, 16, 2, false, 5>>();
+        return choice_of<Tiling<State, 4, 8, 16, 2, false, 4>>();
     else
         return shape.width == 1 ? choice_of<Tiling<State, 1, 4, 16, 2, false, 4>>()
                                 : choice_of<Tiling<State, 4, 4, 16, 4, false, 6>>();
@@ -37,7 +37,7 @@ dcd_code plan(const device_info *device, const op_shape *all, op_plan *plan, dcd
                           : shape.state_dtype == DCD_F16 ? choose<__half>(*device, shape)
                                                          : choose<bf16>(*device, shape);
     store_choice(plan, choice);
-    TRY(prepare_kernel(choice.kernel, device, error));
+    TRY(prepare_kernel(choice.kernel, device, error, NEEDS_L1));
     return plan_batch(device, shape.batch, plan, error);
 }
 

@@ -371,7 +371,8 @@ DEVICE void finish_idle_tokens(const Decode &call, const Head &head, bool bad_cu
 
 // Grid: (CLUSTER * HV / H, H, requests).
 template <class T>
-__global__ void __launch_bounds__(T::THREADS, T::BLOCKS_PER_SM)
+__global__ void __launch_bounds__(T::THREADS, blocks_per_sm(T::BLOCKS_PER_SM,
+                                                            divide_up(3 * T::BLOCKS_PER_SM, 4)))
     decode(const __grid_constant__ Decode call) {
     __shared__ Shared shared;
     const int index = blockIdx.z;
@@ -382,7 +383,7 @@ __global__ void __launch_bounds__(T::THREADS, T::BLOCKS_PER_SM)
     const Outputs<T> outputs = {shared};
 
     outputs.open();
-    if (!call.early_weights) wait_for_previous_grid();
+    if (!call.early.weights) wait_for_previous_grid();
     HeadInputs common;
     common.load(call, head);
     wait_for_previous_grid();

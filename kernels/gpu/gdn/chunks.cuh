@@ -96,7 +96,7 @@ static __global__ void __launch_bounds__(CHUNK_THREADS, 4)
     Channels channels;
     const bool convolves = call.shape.convolves && channels.part < 3;
     start_next_grid();
-    if (!call.early_state) wait_for_previous_grid();
+    if (!call.early.state) wait_for_previous_grid();
     const Decay decay(head);
     if (convolves) channels.load_filters(head);
     const Chunk chunk = find_chunk(call.batch);

@@ -16,7 +16,7 @@ constexpr int PROMPT_LANES = 32, PROMPT_RUNS = 16, PROMPT_THREADS = PROMPT_LANES
 
 struct Call {
     int longest; // of the requests that `convolve` takes
-    bool constant;
+    Early early;
     Batch batch;
     operand x, out;
     gdn_filter filter;
@@ -32,14 +32,14 @@ template <class Word> struct Channels {
     Filter filters[COUNT];
     uint32_t history[HISTORY] = {};
 
-    // Waits for the previous kernel.
+    // Waits for the previous kernel, unless the indices and the state may be read early.
     DEVICE Channels(const Call &call_, int64_t word)
         : call(call_), first(word * COUNT), inside(first < call.channels) {
         start_next_grid();
-        if (!call.constant) wait_for_previous_grid();
+        if (!call.early.weights) wait_for_previous_grid();
 #pragma unroll
         for (int c = 0; c < COUNT; c++) filters[c].load(call.filter, inside ? first + c : 0);
-        wait_for_previous_grid();
+        if (!call.early.state) wait_for_previous_grid();
     }
 
     DEVICE Word &at(const operand &tensor, int token) const {
@@ -87,16 +87,17 @@ __global__ void __launch_bounds__(THREADS) convolve(const __grid_constant__ Call
     const Call &call = hold_parameters(parameters);
     const int index = blockIdx.y;
     Channels<Word> channels(call, int64_t{blockIdx.x} * THREADS + threadIdx.x);
-    const Entries entries = load_entries(call.batch, index);
-    const bool bad = __syncthreads_or(sees_bad_cu_seqlens(call.batch, call.batch.fault));
-    const Request request = check_request(call.batch, entries, false);
-    if (!bad) report_offence(call.batch, index, request, call.batch.fault);
+    const Task &task = agree_on_task(call.batch, index);
+    const Request request = task.request;
+    const bool runs = request.live && request.count <= call.longest;
+    if (runs) channels.start(request);
+    wait_for_previous_grid();
+    task.report_fault(call.batch);
     if (!channels.inside) return;
-    for_each_idle_token(call.batch, index, entries, request, bad,
+    for_each_idle_token(call.batch, index, task.entries, request, task.bad,
                         [&](int token) { channels.at(call.out, token) = 0; });
-    if (bad || !request.live || request.count > call.longest) return;
+    if (!runs) return;
 
-    channels.start(request);
 #pragma unroll 1
     for (int from = 0; from < request.count; from += RUN) {
         uint32_t run[RUN];
@@ -114,6 +115,7 @@ __global__ void __launch_bounds__(PROMPT_THREADS, 2)
     const Call &call = hold_parameters(parameters);
     const int lane = threadIdx.x % PROMPT_LANES;
     Channels<Word> channels(call, int64_t{blockIdx.x} * PROMPT_LANES + lane);
+    wait_for_previous_grid();
     const Request request = agree_on_task(call.batch, gridDim.y - 1 - blockIdx.y).request;
     if (!request.live || request.count <= call.longest) return;
 
@@ -162,9 +164,9 @@ dcd_code launch(const op_plan *, const op_args *all, const op_context *context, 
     const gdn_conv_args &args = all->gdn_conv;
     Batch batch;
     TRY(start_batch(args.requests, context, context->workspace, &batch, error));
-    const bool constant = is_constant(context, CONV_WEIGHT, args.filter.weight) &&
-                          is_constant(context, CONV_BIAS, args.filter.bias);
-    return launch_conv(args, batch, constant, context->stream, error);
+    const Early early = {is_constant(context, CONV_WEIGHT, args.filter.weight) &&
+                         is_constant(context, CONV_BIAS, args.filter.bias)};
+    return launch_conv(args, batch, early, context->stream, error);
 }
 
 } // namespace
@@ -176,12 +178,12 @@ dcd_code prepare_conv(const device_info *device, dcd_error *error) {
     return DCD_OK;
 }
 
-dcd_code launch_conv(const gdn_conv_args &args, const Batch &batch, bool constant,
+dcd_code launch_conv(const gdn_conv_args &args, const Batch &batch, Early early,
                      backend_stream *stream, dcd_error *error) {
     constexpr int LONGEST = 4 * RUN;
     const bool prompts = !batch.drafts && batch.tokens > batch.batch && batch.tokens > LONGEST;
     const Call call = {prompts ? LONGEST : MAX_TOKENS,
-                       constant,
+                       early,
                        batch,
                        args.x,
                        args.out,

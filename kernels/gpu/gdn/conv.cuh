@@ -7,8 +7,7 @@
 namespace gdn {
 
 dcd_code prepare_conv(const device_info *device, dcd_error *error);
-// `constant`: the weight and the bias may be read before the previous kernel has ended.
-dcd_code launch_conv(const gdn_conv_args &args, const Batch &batch, bool constant,
+dcd_code launch_conv(const gdn_conv_args &args, const Batch &batch, Early early,
                      backend_stream *stream, dcd_error *error);
 
 } // namespace gdn

@@ -68,7 +68,7 @@ dcd_code plan(const device_info *device, const op_shape *all, op_plan *plan, dcd
         TRY(prepare_kernel(prompts::finish_prompts, device, error));
         TRY(prepare_kernel(choice.prompts, device, error));
     }
-    return prepare_kernel(choice.first, device, error);
+    return prepare_kernel(choice.first, device, error, choice.split == 1 && NEEDS_L1);
 }
 
 dcd_code launch(const op_plan *plan, const op_args *all, const op_context *context,
@@ -87,7 +87,7 @@ dcd_code launch(const op_plan *plan, const op_args *all, const op_context *conte
     const gdn_conv_args conv = gdn_conv_of(&args, workspace + choice.convolved);
     call.convolved = shape.convolves ? conv.out : call.qkv;
     if (shape.logs && shape.convolves) {
-        TRY(launch_conv(conv, call.batch, call.early_weights, context->stream, error));
+        TRY(launch_conv(conv, call.batch, call.early, context->stream, error));
         call.qkv = conv.out;
     }
     const auto start = [&](Kernel kernel, LaunchShape how) {

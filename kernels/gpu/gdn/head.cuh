@@ -20,9 +20,7 @@ struct Decode {
     gdn_filter filter;
     gdn_decode_shape shape;
     float scale, norm_eps;
-    // What may be read before the previous kernel has ended: the weights; and with them the
-    // indices, the states and the logs.
-    bool early_weights, early_state;
+    Early early;
     int longest;           // of the requests that decode_tokens runs
     int resident_requests; // whose blocks of decode_logged the card holds at a time
     uint32_t *readers;     // for each request and key head; see tokens.cuh
@@ -40,11 +38,11 @@ static dcd_code start_decode(const gdn_decode_args &args, const op_context *cont
     const auto constant = [&](int index, const operand &tensor) {
         return is_constant(context, index, tensor);
     };
-    call->early_weights = constant(GDN_A_LOG, args.a_log) && constant(GDN_DT_BIAS, args.dt_bias) &&
+    call->early.weights = constant(GDN_A_LOG, args.a_log) && constant(GDN_DT_BIAS, args.dt_bias) &&
                           constant(GDN_NORM_WEIGHT, args.norm_weight) &&
                           constant(GDN_CONV_WEIGHT, args.filter.weight) &&
                           constant(GDN_CONV_BIAS, args.filter.bias);
-    call->early_state = call->early_weights && !call->batch.verdict &&
+    call->early.state = call->early.weights && !call->batch.verdict &&
                         constant(GDN_STATE_INDICES, args.requests.state_indices) &&
                         constant(GDN_CU_SEQLENS, args.requests.cu_seqlens) &&
                         constant(GDN_NUM_ACCEPTED, args.requests.num_accepted) &&
@@ -169,8 +167,7 @@ DEVICE void finish_idle(const Head &head, int index, const Task &task, bool live
     constexpr int LANES = GDN_HEAD / 8;
     const Batch &batch = head.call.batch;
     if (live && task.entries.batch_first == 0 && task.entries.batch_end == batch.tokens) return;
-    const uint64_t fault = task.bad ? task.bad_cu_seqlens : task.offence;
-    if (threadIdx.x == 0 && fault) *batch.fault = fault;
+    task.report_fault(batch);
     Request request = task.request;
     request.live = live;
     const auto clear = [&](int token) {

@@ -268,14 +268,14 @@ template <bool F32> DEVICE void run(const Head &head, Step step, Shared &shared)
 }
 
 template <bool F32>
-__global__ void __launch_bounds__(THREADS, BLOCKS)
+__global__ void __launch_bounds__(THREADS, blocks_per_sm(BLOCKS, 2))
     decode_logged(const __grid_constant__ Decode parameters) {
     Shared &shared = *reinterpret_cast<Shared *>(dynamic_shared());
     const Decode &call = hold_parameters(parameters);
     const int index = blockIdx.y;
     const Head head(call, blockIdx.x);
     start_next_grid();
-    if (!call.early_state) wait_for_previous_grid();
+    if (!call.early.state) wait_for_previous_grid();
     const RawFloat weight =
         RawFloat::load(call.norm_weight.dtype, call.norm_weight.data, threadIdx.x % GDN_HEAD);
     Task &task = agree_on_task(call.batch, index);

@@ -17,6 +17,12 @@ struct Batch : gdn_requests {
     int *verdict; // of a large batch: whether cu_seqlens is bad
 };
 
+// What may be read before the previous kernel has ended: the weights; and with them the indices,
+// the states and the logs.
+struct Early {
+    bool weights, state;
+};
+
 // The entries of one request as a warp loaded them, not yet checked.
 struct Entries {
     int first, end, accepted;
@@ -102,6 +108,11 @@ struct Task {
     int destinations[GDN_MAX_DRAFTS];
     bool bad;
     uint64_t bad_cu_seqlens, offence; // fault words; 0 if there is nothing left to report
+
+    DEVICE void report_fault(const Batch &batch) const {
+        const uint64_t fault = bad ? bad_cu_seqlens : offence;
+        if (threadIdx.x == 0 && fault) *batch.fault = fault;
+    }
 };
 
 // All threads call this, once. It writes no global memory.

@@ -159,7 +159,7 @@ struct Readers {
 
 // Clusters do not cover the SMs evenly, so two of their blocks must fit beside the projection's.
 template <bool F32, int SPLIT>
-__global__ void __launch_bounds__(ROW_THREADS, SPLIT > 1 ? 4 : 2)
+__global__ void __launch_bounds__(ROW_THREADS, SPLIT > 1 ? blocks_per_sm(4, 2) : 2)
     decode_tokens(const __grid_constant__ Decode parameters) {
     constexpr int ROWS = GDN_HEAD / ROW_STEP / SPLIT;
     __shared__ Shared buffers[2];
@@ -172,14 +172,14 @@ __global__ void __launch_bounds__(ROW_THREADS, SPLIT > 1 ? 4 : 2)
 
     start_next_grid();
     exchange.open();
-    if (!call.early_weights) wait_for_previous_grid();
+    if (!call.early.weights) wait_for_previous_grid();
     const Decay decay(head);
     const RawFloat weight =
         RawFloat::load(call.norm_weight.dtype, call.norm_weight.data, own_channel());
     Convolution convolution;
     if (convolves) convolution.load_filters(head);
 
-    if (!call.early_state) wait_for_previous_grid();
+    if (!call.early.state) wait_for_previous_grid();
     Task &task = agree_on_task(call.batch, index);
     const Request &request = task.request;
     const LogLength length(head, request);
