@@ -1,9 +1,9 @@
-// sample, in one launch. Grid: (chunks, rows); sample_row.cuh says what chunks and groups are.
+// sample, in two launches; sample_row.cuh says what chunks and groups are.
 //
 // A draw is the token whose logit is highest once Gumbel noise is added, so it needs no sorting and
-// no running sum. Each block finds its chunk's best, and the last block of a row to finish joins
-// them. For a row with filters, the blocks also note each group's highest logit and score. The last
-// block then reads again only the groups that can matter:
+// no running sum. A block for each chunk finds its best, and then a block for each row joins
+// them. For a row with filters, the first also note each group's highest logit and score. The
+// second then reads again only the groups that can matter:
 //
 //   top_k   usually leaves so few that the block sorts them. If not, it is a floor under the
 //   logits,
@@ -15,8 +15,8 @@
 namespace sample {
 
 struct Call : sample_args {
-    uint32_t *arrivals; // for each row; they wrap to 0
-    Notes *notes;
+    Notes *notes; // [rows, chunks]
+    int chunks;
     uint64_t *fault;
     bool early; // what read_row reads may be read before the previous kernel has ended
 };
@@ -157,11 +157,11 @@ template <class T> DEVICE void put(const operand &tensor, int row, int column, T
 
 DEVICE int choose(const Call &call, const Row &row, const Notes *notes, Shortlist &list) {
     uint64_t best = 0;
-    for (unsigned chunk = threadIdx.x; chunk < gridDim.x; chunk += THREADS)
+    for (int chunk = threadIdx.x; chunk < call.chunks; chunk += THREADS)
         best = max(best, notes[chunk].summary.best);
     best = block_max(best);
     if (outcome_of(best) >= 0 && is_filtered(&row.settings))
-        best = best_of_filtered({row, notes}, list, best);
+        best = best_of_filtered({row, notes, call.chunks}, list, best);
     const int token = outcome_of(best);
     if (token >= 0) return row.given >= 0 ? row.given : min(token, row.vocabulary - 1);
     if (call.strict) report_bad_index(call.fault, SAMPLE_TOKENS, blockIdx.y, token);
@@ -173,7 +173,7 @@ DEVICE void finish(const Call &call, const Row &row, const Notes *notes) {
     const int index = blockIdx.y;
     const int token = row.failure ? row.failure : choose(call, row, notes, list);
     const uint32_t flags = token >= 0 ? row.settings.flags : 0;
-    const Groups<true> raw = {row, notes};
+    const Groups<true> raw = {row, notes, call.chunks};
     const Mass mass = flags & SAMPLE_WANTS_LOGPROB ? raw.mass(LOG2_E) : Mass{0, 1};
     const auto logprob = [&](float logit) { return logit - mass.peak - logf(mass.sum); };
     const uint64_t top = flags & SAMPLE_WANTS_TOP ? rank_top(raw, list) : 0;
@@ -189,14 +189,14 @@ DEVICE void finish(const Call &call, const Row &row, const Notes *notes) {
     if (row.counts && token >= 0) atomicAdd(&row.counts[token], 1);
 }
 
-static __global__ void __launch_bounds__(THREADS, 2)
-    sample_rows(const __grid_constant__ Call parameters) {
+// Grid: (chunks, rows). The next kernel starts once it may read the rows' settings.
+static __global__ void __launch_bounds__(THREADS, blocks_per_sm(2, 1))
+    summarise_chunks(const __grid_constant__ Call parameters) {
     __shared__ Row row;
     const Call &call = hold_parameters(parameters);
     const int index = blockIdx.y;
-    Notes *notes = call.notes + size_t{gridDim.x} * index;
-    start_next_grid();
     if (!call.early) wait_for_previous_grid();
+    start_next_grid();
 
     // Unless that is done already, the logits are on their way while thread 0 follows the slot to
     // its settings.
@@ -204,51 +204,53 @@ static __global__ void __launch_bounds__(THREADS, 2)
     plain.logits =
         reinterpret_cast<const float *>(call.logits.data + index * call.logits.stride[0]);
     plain.vocabulary = load_index(call.slots, index) < 0 ? 0 : call.shape.vocabulary;
-    uint64_t fault = 0;
-    if (call.early && threadIdx.x == 0) row = read_row(call, index, &fault);
+    uint64_t unreported = 0;
+    if (call.early && threadIdx.x == 0) row = read_row(call, index, &unreported);
     wait_for_previous_grid();
     Group values;
     plain.load(blockIdx.x, values);
-    if (!call.early && threadIdx.x == 0) row = read_row(call, index, &fault);
-    if (fault) *call.fault = fault;
+    if (!call.early && threadIdx.x == 0) row = read_row(call, index, &unreported);
     __syncthreads();
-    if (!row.failure) summarise(row, values, notes[blockIdx.x]);
-
-    __syncthreads();
-    bool last = false;
-    if (threadIdx.x == 0) {
-        __threadfence();
-        last = atomicInc(&call.arrivals[index], gridDim.x - 1) == gridDim.x - 1;
-        if (last) __threadfence();
-    }
-    if (__syncthreads_or(last)) finish(call, row, notes);
+    if (!row.failure) summarise(row, values, call.notes[size_t{gridDim.x} * index + blockIdx.x]);
 }
 
-static uint64_t arrivals_bytes(const sample_shape &shape) {
-    return divide_up<uint64_t>(shape.batch * sizeof(uint32_t), 256) * 256;
+// Grid: (1, rows).
+static __global__ void __launch_bounds__(THREADS, 1)
+    finish_rows(const __grid_constant__ Call parameters) {
+    __shared__ Row row;
+    const Call &call = hold_parameters(parameters);
+    start_next_grid();
+    uint64_t fault = 0;
+    if (threadIdx.x == 0) row = read_row(call, blockIdx.y, &fault);
+    __syncthreads();
+    wait_for_previous_grid();
+    if (fault) *call.fault = fault;
+    finish(call, row, call.notes + size_t{blockIdx.y} * call.chunks);
 }
 
 static dcd_code plan(const device_info *device, const op_shape *all, op_plan *plan,
                      dcd_error *error) {
     const sample_shape &shape = all->sample;
-    plan->zeroed_bytes = arrivals_bytes(shape);
-    plan->workspace_bytes =
-        plan->zeroed_bytes + sizeof(Notes) * shape.batch * divide_up(shape.vocabulary, CHUNK);
-    return prepare_kernel(sample_rows, device, error);
+    plan->workspace_bytes = sizeof(Notes) * shape.batch * divide_up(shape.vocabulary, CHUNK);
+    TRY(prepare_kernel(summarise_chunks, device, error, NEEDS_L1));
+    return prepare_kernel(finish_rows, device, error, NEEDS_L1);
 }
 
 static dcd_code launch(const op_plan *, const op_args *all, const op_context *context,
                        dcd_error *error) {
     const sample_args &args = all->sample;
-    char *workspace = static_cast<char *>(context->workspace);
     const uint32_t read_first =
         1U << SAMPLE_SLOTS | 1U << SAMPLE_POSITIONS | bit_if(args.given.dtype, SAMPLE_GIVEN) |
         bit_if(args.settings.dtype, SAMPLE_SETTINGS) | bit_if(args.seeds.dtype, SAMPLE_SEEDS);
-    const Call call = {args, reinterpret_cast<uint32_t *>(workspace),
-                       reinterpret_cast<Notes *>(workspace + arrivals_bytes(args.shape)),
-                       context->fault, are_constant(*context, read_first)};
-    const dim3 grid(divide_up(args.shape.vocabulary, CHUNK), args.shape.batch);
-    return launch_kernel(sample_rows, {grid, THREADS, 0, 1, true}, context->stream, error, call);
+    const Call call = {args, static_cast<Notes *>(context->workspace),
+                       divide_up(args.shape.vocabulary, CHUNK), context->fault,
+                       are_constant(*context, read_first)};
+    const auto start = [&](auto kernel, int across) {
+        const dim3 grid(across, args.shape.batch);
+        return launch_kernel(kernel, {grid, THREADS, 0, 1, true}, context->stream, error, call);
+    };
+    TRY(start(summarise_chunks, call.chunks));
+    return start(finish_rows, 1);
 }
 
 } // namespace sample

@@ -1,4 +1,4 @@
-// What the blocks of `sample` note about a row, and how its last block searches the row with that.
+// What the blocks of `sample` note about a row, and how one block searches the row with that.
 #ifndef DECODED_KERNELS_GPU_SAMPLE_GROUPS_CUH
 #define DECODED_KERNELS_GPU_SAMPLE_GROUPS_CUH
 
@@ -33,11 +33,12 @@ struct Shortlist {
     int count, group_count;
 };
 
-// A whole row in its last block, where thread t has group t of every chunk. RAW: the logits as
+// A whole row in one block, where thread t has group t of every chunk. RAW: the logits as
 // they came, with no bias, penalty or mask.
 template <bool RAW> struct Groups {
     const Row &row;
     const Notes *notes;
+    int chunks;
 
     DEVICE uint32_t peak(int chunk) const {
         return (RAW ? notes[chunk].raw_peaks : notes[chunk].peaks)[threadIdx.x];
@@ -46,20 +47,19 @@ template <bool RAW> struct Groups {
     DEVICE uint32_t own_peak() const {
         uint32_t found = 0;
 #pragma unroll 8
-        for (int chunk = 0; chunk < static_cast<int>(gridDim.x); chunk++)
-            found = max(found, peak(chunk));
+        for (int chunk = 0; chunk < chunks; chunk++) found = max(found, peak(chunk));
         return found;
     }
 
     DEVICE Mass mass(float rate) const {
-        const auto of_chunk = [&](unsigned chunk) {
+        const auto of_chunk = [&](int chunk) {
             return RAW ? notes[chunk].summary.raw : notes[chunk].summary.adjusted;
         };
         float top = -INFINITY, sum = 0;
-        for (unsigned chunk = threadIdx.x; chunk < gridDim.x; chunk += THREADS)
+        for (int chunk = threadIdx.x; chunk < chunks; chunk += THREADS)
             top = fmaxf(top, of_chunk(chunk).peak);
         top = block_max(top);
-        for (unsigned chunk = threadIdx.x; chunk < gridDim.x; chunk += THREADS)
+        for (int chunk = threadIdx.x; chunk < chunks; chunk += THREADS)
             sum += of_chunk(chunk).sum * weight_of(of_chunk(chunk).peak, top, rate);
         return {top, block_sum(sum)};
     }
@@ -68,7 +68,6 @@ template <bool RAW> struct Groups {
     // threads go through theirs side by side.
     template <class Wanted, class Visit>
     DEVICE void each_group(uint32_t floor, Wanted wanted, Visit visit) const {
-        const int chunks = gridDim.x;
 #pragma unroll 1
         for (int base = 0; base < chunks; base += 32) {
             uint32_t chosen = 0;
@@ -155,7 +154,7 @@ DEVICE uint64_t best_above(const Groups<false> &groups, uint32_t floor) {
     const auto score = [&](int chunk) { return groups.notes[chunk].scores[threadIdx.x]; };
     uint32_t least = 0;
 #pragma unroll 8
-    for (int chunk = 0; chunk < static_cast<int>(gridDim.x); chunk++)
+    for (int chunk = 0; chunk < groups.chunks; chunk++)
         least = max(least, groups.peak(chunk) >= floor ? score(chunk) : 0);
     uint32_t most = UINT32_MAX;
     uint64_t best = 0;

@@ -117,21 +117,25 @@ struct Row {
             for (float &value : values) value = value < INFINITY ? value : INFINITY;
             return;
         }
-        // All loads first, so that they are in flight together.
-        Group biases;
-        int seen[GROUP];
-        uint32_t allowed[GROUP];
+        // As many loads are in flight together as there are registers for.
+        constexpr int AT_ONCE = GROUP / 2;
 #pragma unroll
-        for (int i = 0; i < GROUP; i++) {
-            const unsigned token = min(token_in(chunk, i), vocabulary - 1);
-            biases[i] = bias ? bias[token] : 0;
-            seen[i] = counts ? counts[token] : 0;
-            allowed[i] = mask ? mask[token / 32] : ~0U;
+        for (int first = 0; first < GROUP; first += AT_ONCE) {
+            float biases[AT_ONCE];
+            int seen[AT_ONCE];
+            uint32_t allowed[AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                const unsigned token = min(token_in(chunk, first + i), vocabulary - 1);
+                biases[i] = bias ? load_once<float>(bias + token) : 0;
+                seen[i] = counts ? load_once<int>(counts + token) : 0;
+                allowed[i] = mask ? load_once<uint32_t>(mask + token / 32) : ~0U;
+            }
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++)
+                values[first + i] = adjust_logit(&settings, values[first + i], biases[i], seen[i],
+                                                 allowed[i] >> threadIdx.x % 32 & 1);
         }
-#pragma unroll
-        for (int i = 0; i < GROUP; i++)
-            values[i] = adjust_logit(&settings, values[i], biases[i], seen[i],
-                                     allowed[i] >> threadIdx.x % 32 & 1);
     }
 
     // With Gumbel noise, so that the best score is a draw. Winners have tiny fractions, where
