@@ -88,9 +88,11 @@ static int32_t choose_sequences(const blueprint *plan, const heap *h) {
 
 /* `taken` is the arena's size with no pages. A whole context comes before leaving room. */
 static int32_t choose_pages(const blueprint *plan, const heap *h, uint64_t taken) {
-    const uint64_t given = (uint64_t)plan->spec.pool_tokens;
-    if (given || h->settings->pool_tokens)
-        return (int32_t)pages_of(plan, given ? given : h->settings->pool_tokens);
+    const uint64_t given =
+        plan->spec.pool_tokens ? (uint64_t)plan->spec.pool_tokens : h->settings->pool_tokens;
+    if (given) /* Clients read the result as a spec, so it must be within a spec's limits. */
+        return (int32_t)smaller(pages_of(plan, at_least(given, MIN_CONTEXT)),
+                                MAX_POOL_TOKENS / (uint64_t)plan->spec.page_tokens);
     const uint64_t context = pages_of(plan, (uint64_t)plan->spec.context);
     const uint64_t each = at_least(plan->page_bytes, 1);
     const uint64_t budget = default_budget(h);

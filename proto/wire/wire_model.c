@@ -155,12 +155,14 @@ dcd_code wire_read_spec(const wire_value *map, dcd_model_spec *spec, dcd_error *
     TRY(read_label(given, "source", WIRE_OPTIONAL, spec->source, sizeof spec->source, error));
     TRY(wire_get_within(given, "vocabulary", WIRE_REQUIRED, 1, SAMPLE_MAX_VOCABULARY,
                         &spec->vocabulary, error));
-    TRY(wire_get_within(given, "context", WIRE_REQUIRED, 2, MAX_CONTEXT, &spec->context, error));
+    TRY(wire_get_within(given, "context", WIRE_REQUIRED, MIN_CONTEXT, MAX_CONTEXT, &spec->context,
+                        error));
     TRY(wire_get_within(given, "page_tokens", WIRE_OPTIONAL, 1, 1 << 16, &spec->page_tokens,
                         error));
     TRY(wire_get_stop_tokens(given, "end_tokens", spec->vocabulary, spec->end_tokens,
                              &spec->end_token_count, error));
-    TRY(wire_get_within(given, "pool_tokens", WIRE_OPTIONAL, 0, 1 << 30, &pool_tokens, error));
+    TRY(wire_get_within(given, "pool_tokens", WIRE_OPTIONAL, 0, MAX_POOL_TOKENS, &pool_tokens,
+                        error));
     TRY(wire_get_within(given, "pool_sequences", WIRE_OPTIONAL, 0, 1 << 16, &spec->pool_sequences,
                         error));
     TRY(wire_get_uint(given, "weight_bytes", WIRE_OPTIONAL, &spec->weight_bytes, error));

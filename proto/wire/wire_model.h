@@ -6,7 +6,8 @@
 
 #include <decoded/model_types.h>
 
-enum { MAX_CONTEXT = 1 << 24, MAX_MODEL_POOLS = 4096, DEFAULT_PAGE_TOKENS = 64 };
+enum { MIN_CONTEXT = 2, MAX_CONTEXT = 1 << 24, MAX_POOL_TOKENS = 1 << 30 };
+enum { MAX_MODEL_POOLS = 4096, DEFAULT_PAGE_TOKENS = 64 };
 
 /* In a model's calls, a `buffer` is a kind of memory in its top byte and a number below. */
 typedef enum model_memory { IN_BUFFER, IN_TEMPORARY, IN_POOL, IN_INPUT } model_memory;

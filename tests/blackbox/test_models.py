@@ -1,5 +1,6 @@
 """Models in the daemon: adding and removing them, their figures, and what they outlive."""
 
+import json
 import signal
 import subprocess
 
@@ -8,13 +9,16 @@ from harness import Client, Refused, ctl, eventually, program
 from small_model import (
     INPUT,
     POOL,
+    SEQUENCES,
     TOKENS,
     VOCABULARY,
     WIDTH,
+    Blueprint,
     Talker,
     add_model,
     describe,
     figures,
+    given,
     is_empty,
     prompt_of,
 )
@@ -81,6 +85,18 @@ def test_the_flags_size_a_pool_and_a_small_one_shortens_the_context(start_daemon
         assert (now["pages"], now["slots"], now["context"]) == (10, 3, 160)
         with pytest.raises(Refused, match="is 160, which is all that its pool holds"):
             Talker(client).open().feed(prompt_of(161))
+
+
+@pytest.mark.parametrize("page, asked, made", [(1, 1, 2), (48, 2**30, 2**30 // 48 * 48)])
+def test_a_pool_is_rounded_to_a_size_that_clients_can_read(daemon, client, page, asked, made):
+    b = Blueprint(client, name="m", page_tokens=page, pool_tokens=asked)
+    x, logits = b.temporary(SEQUENCES, WIDTH), b.temporary(SEQUENCES, VOCABULARY, dtype="f32")
+    every = b.temporary(TOKENS, WIDTH)
+    b.call("embed", table=b.matrix(VOCABULARY), ids=given(0, TOKENS), out=every)
+    b.call("embed", table=every, ids=given(7, SEQUENCES), out=x)
+    b.call("gemv", {"out_dtype": "f32"}, w=b.matrix(VOCABULARY), x=x, out=logits)
+    client.ask("add_model", **b.request(logits["buffer"]))
+    assert json.loads(ctl(daemon, "model", "ls", "--json").stdout)[0]["pool_tokens"] == made
 
 
 def test_nobody_can_read_a_models_memory_or_change_its_weights(daemon, client):
