@@ -151,6 +151,63 @@ void blueprint_free(blueprint *plan, account *releaser) {
     free(plan->calls);
 }
 
+/* ---- Calls that would run, and mix up sequences ---- */
+
+static bool is_input(const wire_tensor *tensor, dcd_pass_input input) {
+    return tensor->place != WIRE_ABSENT && tensor->buffer == model_handle(IN_INPUT, input);
+}
+
+static bool takes_input(const wire_call *call, dcd_pass_input input) {
+    for (int t = 0; t < OP_MAX_TENSORS; t++)
+        if (is_input(&call->tensors[t], input)) return true;
+    return false;
+}
+
+static bool is_attention(op_id op) {
+    return op == OP_GQA_APPEND || op == OP_GQA_DECODE || op == OP_MLA_APPEND || op == OP_MLA_DECODE;
+}
+
+static dcd_code check_pool_use(const blueprint *plan, const wire_call *call,
+                               const wire_tensor *tensor, dcd_error *error) {
+    const uint64_t number = handle_number(tensor->buffer);
+    if (tensor->place == WIRE_ABSENT || handle_kind(tensor->buffer) != IN_POOL ||
+        number >= (uint64_t)plan->pool_count)
+        return DCD_OK;
+    const bool of_slots = plan->pools[number].of_slots;
+    const bool by_slot = takes_input(call, DCD_PASS_STATE_SLOTS);
+    const bool by_page =
+        takes_input(call, DCD_PASS_CACHE_SLOTS) || takes_input(call, DCD_PASS_BLOCK_TABLE);
+    if (by_slot != by_page && of_slots != by_slot)
+        return fail(error, DCD_BAD_ARGUMENT, "is a pool of %ss, but the call's indices are of %ss",
+                    pool_units[of_slots], pool_units[by_slot]);
+    const dcd_layout *l = &tensor->layout;
+    if (by_page && is_attention(call->op) && l->ndim > 2 && l->shape[1] != plan->spec.page_tokens)
+        return fail(error, DCD_BAD_ARGUMENT,
+                    "has %" PRId64 " rows in a page, and needs the model's page_tokens, %d",
+                    l->shape[1], plan->spec.page_tokens);
+    return DCD_OK;
+}
+
+static dcd_code check_first_slot(const wire_call *call, dcd_error *error) {
+    if ((call->op != OP_GDN_DECODE && call->op != OP_GDN_CONV) ||
+        !is_input(&call->tensors[GDN_STATE_INDICES], DCD_PASS_STATE_SLOTS) ||
+        call->options[GDN_FIRST_LIVE_SLOT] == 0)
+        return DCD_OK;
+    return fail(error, DCD_BAD_ARGUMENT,
+                "first_live_slot: got %.0f, needs 0, since a model's slots begin at 0",
+                call->options[GDN_FIRST_LIVE_SLOT]);
+}
+
+dcd_code blueprint_check_indexing(const blueprint *plan, dcd_error *error) {
+    for (int i = 0; i < plan->call_count; i++) {
+        const wire_call *call = &plan->calls[i];
+        for (int t = 0; t < OP_MAX_TENSORS; t++)
+            TRY(blame(plan, i, t, check_pool_use(plan, call, &call->tensors[t], error), error));
+        TRY(blame(plan, i, -1, check_first_slot(call, error), error));
+    }
+    return DCD_OK;
+}
+
 /* ---- The program ---- */
 
 typedef struct site {

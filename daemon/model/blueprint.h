@@ -73,6 +73,8 @@ typedef struct arena {
  * publisher's own or published; with no publisher, any will do. Free it after a failure too. */
 dcd_code blueprint_read(const wire_value *map, const heap *h, const account *publisher,
                         blueprint *plan, dcd_error *error);
+/* Refuses a call that would take the daemon's page or slot numbers in another sense. */
+dcd_code blueprint_check_indexing(const blueprint *plan, dcd_error *error);
 /* Those fields. */
 void blueprint_put(const blueprint *plan, wire_writer *writer);
 void blueprint_free(blueprint *plan, account *releaser);

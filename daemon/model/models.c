@@ -232,6 +232,7 @@ dcd_code model_add(model_table *t, const wire_value *map, account *payer, uid_t 
                    model_callback *done, void *context, dcd_error *error) {
     model *m;
     dcd_code code = model_read(t, map, payer, &m, error);
+    if (code == DCD_OK) code = blueprint_check_indexing(&m->plan, error);
     if (code == DCD_OK) code = arena_fit(&m->plan, t->heap, &m->arena, error);
     if (code == DCD_OK)
         code = buffer_reserve(payer, POOL_WEIGHTS, m->arena.bytes, &m->memory, error);

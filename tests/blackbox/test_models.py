@@ -136,6 +136,26 @@ def test_a_description_that_could_leak_or_overrun_is_refused(daemon, client):
     client.ask("add_model", **fields)
 
 
+def test_a_call_that_would_misread_pages_or_slots_is_refused(client):
+    _, fields = describe(client)
+
+    def refused(cause, **changes):
+        with pytest.raises(Refused, match=cause):
+            client.ask("add_model", **{**fields, **changes})
+
+    def all_per(unit):
+        return [{**pool, "per": unit} for pool in fields["pools"]]
+
+    longer = {**fields["spec"], "page_tokens": 32, "context": 2048}
+    refused(r"\(gqa_append\): k_cache: has 16 rows in a page, .* page_tokens, 32", spec=longer)
+    refused(r"\(gqa_append\): k_cache: is a pool of slots", pools=all_per("slot"))
+    refused(r"\(gdn_decode\): state: is a pool of pages", pools=all_per("page"))
+    refused(
+        r"\(gdn_decode\): first_live_slot: got 1, needs 0",
+        calls=[{**c, "options": {}} if c["op"] == "gdn_decode" else c for c in fields["calls"]],
+    )
+
+
 def test_a_fault_in_a_pass_fails_the_sequence_that_causes_it_alone(client):
     b, fields = describe(client)
     b.calls[0]["tensors"]["table"]["shape"] = (VOCABULARY // 2, WIDTH)
