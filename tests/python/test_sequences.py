@@ -237,11 +237,47 @@ def test_a_builders_mistake_names_its_call(local):
     with local.build_model("wrong", vocabulary=16, context=16) as b:
         x = b.temporary(["tokens", 32])
         assert x[:, 8:24].split(1, 2).swap(0, 1).shape == (2, "tokens", 8)
-        with pytest.raises(decoded.BadArgument, match="no such view"):
+        with pytest.raises(decoded.BadArgument, match="axis 0 is open"):
             x[:1]
         b.call("embed", table=b.weight(np.zeros((16, 16)), "bf16"), ids=b.token_ids, out=x)
         with pytest.raises(decoded.BadArgument, match=r"call 0 \(embed\): out"):
             b.publish(b.temporary(["sequences", 16], "f32"))
+
+
+def test_a_view_is_what_numpy_would_give_or_says_what_is_wrong(local):
+    with local.build_model("views", vocabulary=16, context=16) as b:
+        x = b.temporary(["tokens", 4, 8])
+        assert x[:, -1].shape == ("tokens", 8) and x[..., :2].shape == ("tokens", 4, 2)
+        assert x.split(-1, 2).join(-3).swap(-1, 1).shape == ("tokens", 4, 8)
+        assert x.join(0).shape == ("tokens * 4", 8)
+        for view, cause in [
+            (lambda: x[0], "axis 0 is open"),
+            (lambda: x[:, 4], "index: got 4, needs a whole number from -4 to 3"),
+            (lambda: x[:, 2**64 + 1], "index: got"),
+            (lambda: x[:, None], "index: got None"),
+            (lambda: x[:, ::2], "a step of 1"),
+            (lambda: x[:, :, :, :], "got 4 indices"),
+            (lambda: x.split(1, 3), r"\('tokens', 4, 8\) has no such view: axis 1 .* into 3"),
+            (lambda: x.split(1, 2**64 + 2), "count: got"),
+            (lambda: x.swap(0, 2**32 + 1), "axis: got"),
+            (lambda: x[..., :2].join(1), "axis 1 cannot be joined"),
+        ]:
+            with pytest.raises(decoded.BadArgument, match=cause):
+                view()
+
+
+def test_a_builder_takes_anothers_weights_but_not_its_temporaries_or_pools(local):
+    sizes = {"vocabulary": 16, "context": 16}
+    with local.build_model("a", **sizes) as a, local.build_model("b", **sizes) as b:
+        table, x = a.weight(np.zeros((16, 16)), "bf16"), b.temporary(["tokens", 16])
+        b.call("embed", table=table, ids=b.token_ids, out=x)
+        for foreign in a.temporary(["tokens", 32])[:, :16], a.pool(["slots", 16]):
+            with pytest.raises(decoded.BadArgument, match="src: belongs to another builder"):
+                b.call("copy", src=foreign, dst=x)
+        with pytest.raises(decoded.BadArgument, match="logits: belongs to another builder"):
+            b.publish(a.temporary(["sequences", 16], "f32"))
+        with pytest.raises(decoded.BadArgument, match="logits: got NoneType"):
+            b.publish(None)
 
 
 def test_the_manuals_code_runs(start_small, monkeypatch, capsys):

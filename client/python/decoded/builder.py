@@ -28,40 +28,78 @@ def _layout(shape: Sequence[Extent], dtype: Any) -> _native.Layout:
     return View(_dtypes.name_of(dtype), extents, dense_strides(extents)).layout
 
 
+def _place(name: str, value: Any, count: int) -> int:
+    """One of `count`. As in numpy, a negative number counts from the end."""
+    if not isinstance(value, int | np.integer) or not -count <= value < count:
+        raise errors.BadArgument(
+            f"{name}: got {value!r}, needs a whole number from {-count} to {count - 1}"
+        )
+    return int(value) % count
+
+
+def _extent_name(extent: int) -> int | str:
+    names = {number: name for name, number in _OPEN.items()}
+    if extent >= 0 or extent in names:
+        return names.get(extent, extent)
+    return f"tokens * {(-1 - extent) // 8 + 1}"  # DCD_TOKENS_TIMES
+
+
 class Value:
     """A tensor of a model that is being built. Slices of it are views."""
 
-    def __init__(self, tensor: _native.Tensor) -> None:
-        if tensor.layout.ndim < 0:
-            raise errors.BadArgument("the tensor has no such view; an open axis cannot be cut")
-        self._tensor = tensor
+    def __init__(self, tensor: _native.Tensor, owner: object = None) -> None:
+        # Each builder numbers its own temporaries and pools, so those have an owner.
+        self._tensor, self._owner = tensor, owner
 
     @property
     def shape(self) -> tuple[int | str, ...]:
-        names = {number: name for name, number in _OPEN.items()}
-        return tuple(names.get(each, each) for each in View.of_layout(self._tensor.layout).shape)
+        return tuple(map(_extent_name, View.of_layout(self._tensor.layout).shape))
 
-    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> Value:
+    def _axis(self, axis: int) -> int:
+        return _place("axis", axis, len(self.shape))
+
+    def _view(self, tensor: _native.Tensor, otherwise: str) -> Value:
+        if tensor.layout.ndim < 0:
+            raise errors.BadArgument(f"{self.shape} has no such view: {otherwise}")
+        return Value(tensor, self._owner)
+
+    def _cut(self, axis: int, part: int | slice) -> Value:
+        extent = self.shape[axis]
+        if isinstance(part, slice) and part == slice(None):
+            return self
+        if isinstance(extent, str):
+            raise errors.BadArgument(f'axis {axis} is open, as "{extent}", and cannot be cut')
+        if not isinstance(part, slice):
+            index = _place("index", part, extent)
+            return Value(lib.dcd_select(self._tensor, axis, index), self._owner)
+        span = range(*part.indices(extent))
+        count = len(span) if span.step == 1 else -1
+        cut = lib.dcd_slice(self._tensor, axis, span.start, count)
+        return self._view(cut, "a slice needs a step of 1")
+
+    def __getitem__(self, index: Any) -> Value:
+        parts, axes = list(index) if isinstance(index, tuple) else [index], len(self.shape)
+        if dots := [at for at, part in enumerate(parts) if part is ...]:
+            parts[dots[0] : dots[0] + 1] = [slice(None)] * (axes + 1 - len(parts))
+        if len(parts) > axes:
+            raise errors.BadArgument(f"got {len(parts)} indices for {self.shape}")
         made = self
-        for axis, part in reversed(list(enumerate(index if isinstance(index, tuple) else [index]))):
-            if not isinstance(part, slice):
-                made = Value(lib.dcd_select(made._tensor, axis, part))
-            elif part != slice(None):
-                span = range(*part.indices(max(self._tensor.layout.shape[axis], 0)))
-                count = len(span) if span.step == 1 else -1
-                made = Value(lib.dcd_slice(made._tensor, axis, span.start, count))
+        for axis, part in reversed(list(enumerate(parts))):
+            made = made._cut(axis, part)
         return made
 
     def split(self, axis: int, count: int) -> Value:
         """An axis as two, of which the first has `count`."""
-        return Value(lib.dcd_split(self._tensor, axis, count))
+        made = lib.dcd_split(self._tensor, self._axis(axis), _tokens.whole("count", count, 2**56))
+        return self._view(made, f"axis {axis} cannot be split into {count}")
 
     def join(self, axis: int) -> Value:
         """An axis and the next as one."""
-        return Value(lib.dcd_join(self._tensor, axis))
+        made = lib.dcd_join(self._tensor, self._axis(axis))
+        return self._view(made, f"axis {axis} cannot be joined with the next")
 
     def swap(self, axis: int, other: int) -> Value:
-        return Value(lib.dcd_swap(self._tensor, axis, other))
+        return Value(lib.dcd_swap(self._tensor, self._axis(axis), self._axis(other)), self._owner)
 
 
 class ModelBuilder:
@@ -70,6 +108,7 @@ class ModelBuilder:
     def __init__(self, link: Link, spec: _native_models.Spec) -> None:
         self._link, self._name, session = link, spec.name.decode(), link.session
         self._handle: int | None = None
+        self._mark = object()
         self._handle = session.worker.call(lambda: lib.dcd_model_builder_new(session.handle, spec))
         self._check()
         # What the daemon fills in for each pass; docs/models.md has their shapes.
@@ -104,6 +143,13 @@ class ModelBuilder:
     def _input(self, number: int) -> Value:
         return Value(lib.dcd_model_input(self._open(), number))
 
+    def _own(self, name: str, value: object) -> _native.Tensor:
+        if not isinstance(value, Value):
+            raise errors.BadArgument(f"{name}: got {type(value).__name__}, needs a temporary")
+        if value._owner not in (None, self._mark):
+            raise errors.BadArgument(f"{name}: belongs to another builder")
+        return value._tensor
+
     def weight(self, array: Any, dtype: Any = None) -> Value:
         """A copy of a numpy or PyTorch array on the daemon's device, converted to `dtype`."""
         if dtype is not None:
@@ -116,19 +162,20 @@ class ModelBuilder:
 
     def temporary(self, shape: Sequence[Extent], dtype: Any = "bf16") -> Value:
         """Lives within a pass. Its first extent may be "tokens" or "sequences"."""
-        return Value(lib.dcd_model_temporary(self._open(), _layout(shape, dtype)))
+        return Value(lib.dcd_model_temporary(self._open(), _layout(shape, dtype)), self._mark)
 
     def pool(self, shape: Sequence[Extent], dtype: Any = "bf16") -> Value:
         """Lives from pass to pass: a cache if its first extent is "pages", and each sequence's
         state, which starts as zeros, if that is "slots"."""
-        return Value(lib.dcd_model_pool(self._open(), _layout(shape, dtype)))
+        return Value(lib.dcd_model_pool(self._open(), _layout(shape, dtype)), self._mark)
 
     def call(self, op: str, /, **arguments: Value | float | str | None) -> None:
         """Appends a call, with the op's tensors, outputs too, and its options by name."""
         made = []
         for name, value in arguments.items():
             if isinstance(value, Value):
-                made.append(_native_models.Argument(encode(name), ctypes.pointer(value._tensor)))
+                tensor = ctypes.pointer(self._own(name, value))
+                made.append(_native_models.Argument(encode(name), tensor))
             elif isinstance(value, str):
                 made.append(_native_models.Argument(encode(name), text=encode(value)))
             elif isinstance(value, int | float | np.number):
@@ -146,8 +193,8 @@ class ModelBuilder:
 
         `logits` is a temporary, f32 ["sequences", vocabulary], for the tokens of `rows`.
         """
-        handle = self._open()
-        self._link.session.worker.call(lambda: check(lib.dcd_model_publish, handle, logits._tensor))
+        handle, tensor = self._open(), self._own("logits", logits)
+        self._link.session.worker.call(lambda: check(lib.dcd_model_publish, handle, tensor))
         return find_models(self._link, self._name)[0]
 
 
