@@ -1,5 +1,7 @@
 #include "daemon/log.h"
 
+#include "proto/error.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -45,8 +47,10 @@ void log_line(const char *format, ...) {
     int at = 0;
     if (dropped) at = sprintf(line, "decoded: %u lines were dropped: the log was full\n", dropped);
     at += sprintf(line + at, "decoded: ");
-    for (const unsigned char *c = (const unsigned char *)text; *c; c++)
-        at += sprintf(line + at, *c < ' ' || *c == 0x7f ? "\\x%02x" : "%c", *c);
+    for (const char *c = text, *plain = text; *c; c++) {
+        if (c >= plain) plain = c + control_length(c);
+        at += sprintf(line + at, c < plain ? "\\x%02x" : "%c", (unsigned char)*c);
+    }
     line[at++] = '\n';
     if (!write_now(line, (size_t)at)) dropped_lines += dropped + 1;
     errno = caller_errno;

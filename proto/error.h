@@ -41,6 +41,14 @@ enum { DCD_CODE_MAP(X) CODE_COUNT };
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
+/* The bytes of the control character that UTF-8 text begins with, or 0. A terminal obeys U+0080 to
+ * U+009F too. */
+static inline int control_length(const char *text) {
+    const unsigned char *c = (const unsigned char *)text;
+    if (c[0] == 0xC2 && c[1] >= 0x80 && c[1] <= 0x9F) return 2;
+    return c[0] < ' ' || c[0] == 0x7F;
+}
+
 #ifdef __cplusplus
 }
 #endif

@@ -27,7 +27,11 @@ char *format_text(const char *format, ...) {
 }
 
 void print_safely(FILE *stream, const char *text) {
-    for (; *text; text++) putc((unsigned char)*text < ' ' || *text == '\x7f' ? '?' : *text, stream);
+    while (*text) {
+        const int control = control_length(text);
+        putc(control ? '?' : *text, stream);
+        text += control ? control : 1;
+    }
 }
 
 void warn(const char *format, ...) {

@@ -10,7 +10,7 @@ import time
 from urllib.parse import quote
 
 import pytest
-from harness import BACKEND, Client, eventually, http_get, run_daemon, shipped, tool
+from harness import BACKEND, Client, ctl, eventually, http_get, run_daemon, shipped, tool
 from workloads import MIB, Counter, bad_copy
 
 HOSTILE_NAME = 'a"} 1\ndecoded_forged{x="\\\x1b[2J é'
@@ -211,3 +211,12 @@ def test_prometheus_scrapes_it(daemon, tmp_path):
                 assert query('histogram_quantile(1, decoded_op_gpu_seconds_bucket{op="gemv"}) > 0')
             finally:
                 server.kill()
+
+
+def test_the_controls_above_ascii_reach_no_terminal(daemon):
+    """U+009B starts an escape sequence, as ESC [ does."""
+    with Client(daemon.url, name="a\x9b2J\xa3\u201b") as client:
+        work(client)
+        assert "a?2J\xa3\u201b\n" in ctl(daemon, "clients").stdout
+        daemon.admin("evict", client=client.hello["client"])
+    assert "a\\xc2\\x9b2J\xa3\u201b" in daemon.log()
