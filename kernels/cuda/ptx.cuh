@@ -50,6 +50,17 @@ DEVICE void named_barrier_sync(int barrier, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Also tells whether any of the threads votes yes.
+DEVICE bool named_barrier_any(int barrier, int threads, bool vote) {
+    uint32_t any;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p;"
+                 "selp.u32 %0, 1, 0, p; }"
+                 : "=r"(any)
+                 : "r"(barrier), "r"(threads), "r"(uint32_t{vote})
+                 : "memory");
+    return any;
+}
+
 // A warpgroup gives registers back, or takes them. Without HAS_WGMMA all keep what they had.
 template <int REGISTERS> DEVICE void shrink_registers() {
     if constexpr (HAS_WGMMA) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
@@ -134,6 +145,15 @@ DEVICE void store_async(uint32_t address, float value, uint32_t barrier) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
                  :
                  : "r"(address), "f"(value), "r"(barrier));
+}
+
+// Likewise 16 bytes.
+DEVICE void store_async(uint32_t address, float4 value, uint32_t barrier) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+                 " [%0], {%1, %2, %3, %4}, [%5];"
+                 :
+                 : "r"(address), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
+                   "r"(barrier));
 }
 
 // Arrives on a barrier of any block of the cluster, and announces bytes. Orders no memory.
@@ -335,6 +355,20 @@ DEVICE void tensor_copy(uint32_t shared, const void *map, const int (&corner)[5]
 
 #undef OWN_SHARED
 
+// With no branch.
+DEVICE void store_global_if(bool wanted, float *to, float value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.f32 [%0], %1; }"
+                 :
+                 : "l"(to), "f"(value), "r"(uint32_t{wanted})
+                 : "memory");
+}
+DEVICE void store_global_if(bool wanted, uint16_t *to, uint16_t value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u16 [%0], %1; }"
+                 :
+                 : "l"(to), "h"(value), "r"(uint32_t{wanted})
+                 : "memory");
+}
+
 // ---- Shared memory ----
 
 DEVICE void store_shared_16(uint32_t address, uint4 value) {
@@ -352,6 +386,13 @@ DEVICE void store_shared_16_if(bool wanted, uint32_t address, float4 value) {
         : "r"(address), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w),
           "r"(uint32_t{wanted})
         : "memory");
+}
+
+DEVICE void store_shared_8_if(bool wanted, uint32_t address, float2 value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.shared.v2.f32 [%0], {%1, %2}; }"
+                 :
+                 : "r"(address), "f"(value.x), "f"(value.y), "r"(uint32_t{wanted})
+                 : "memory");
 }
 
 DEVICE void store_shared_4(uint32_t address, uint32_t value) {
@@ -383,6 +424,15 @@ DEVICE uint4 load_shared_16(uint32_t address) {
                  : "r"(address)
                  : "memory");
     return value;
+}
+
+// With no branch.
+DEVICE void load_shared_16_if(bool wanted, uint4 &value, uint32_t address) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+        : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+        : "r"(address), "r"(uint32_t{wanted})
+        : "memory");
 }
 
 // Four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
