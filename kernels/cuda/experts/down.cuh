@@ -239,12 +239,12 @@ DEVICE void load_alphas(const Job &job, const Picked &picked, int tile, float *a
 }
 
 template <Format FORMAT, int GROUPS, bool ROOMY = false>
-__global__ void __launch_bounds__(few::THREADS, few::blocks_of_sm(GROUPS, ROOMY))
+__global__ void __launch_bounds__(THREADS, few::blocks_of_sm(GROUPS, ROOMY))
     sum_experts(const __grid_constant__ Job job) {
     using W = Quarter<__nv_bfloat16, FORMAT>;
     extern __shared__ __align__(BOX_ALIGN) char shared[];
     Control &control = *reinterpret_cast<Control *>(shared);
-    const int warp = lane_read(int(threadIdx.x / WARP_SIZE), 0);
+    const int warp = warp_number();
     start_next_grid();
     if (warp == few::W_WARP)
         job.w.prefetch_maps(), prepare_ring(control.w_barriers, job.w.arrivals());
@@ -254,6 +254,7 @@ __global__ void __launch_bounds__(few::THREADS, few::blocks_of_sm(GROUPS, ROOMY)
         return with_filler<Axes::CHUNKS>(job.w, Slots(job.cut.w_ring, control.w_barriers, shared),
                                          evict_first_policy(),
                                          [&](auto filler) { feed_weights(job, control, filler); });
+    if (warp == few::X_WARP && is_twin()) return;
     if (warp == few::X_WARP)
         return feed_tokens(job, control, Slots(job.cut.x_ring, control.x_barriers, shared),
                            Multiplier<W, GROUPS>::X_CHUNK_BYTES);

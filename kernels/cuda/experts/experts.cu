@@ -239,8 +239,8 @@ dcd_code launch_few(const Choice &choice, const experts_args &args, const op_con
         {args.down_alpha, {}, stacked(args.residual), stacked(args.out), s.hidden},
         picks};
     return launch_dependent(down_kernel(s, cut),
-                            {dim3(cut.blocks), dim3(few::THREADS), size_t(cut.shared_bytes)}, down,
-                            context, error);
+                            {dim3(cut.blocks), dim3(block_threads()), size_t(cut.shared_bytes)},
+                            down, context, error);
 }
 
 // ---- Many tokens ----

@@ -27,6 +27,14 @@ constexpr int MAX_SLOTS = 8;    // of a ring
 // Slots on their way at once while the previous kernel still works. More would slow it down.
 constexpr int EARLY_SLOTS = 2;
 
+// Two warps follow the arithmetic ones, and each fills a ring. Without tensor copies one would fall
+// behind the memory, so each has a twin, two warps further on, which makes half of its copies.
+constexpr int CREW = HAS_BULK_COPIES ? 1 : 2, THREADS = MATH_THREADS + 2 * CREW * WARP_SIZE;
+inline int block_threads() { return MATH_THREADS + (cuda_chip.bulk_copies ? 2 : 4) * WARP_SIZE; }
+DEVICE bool is_twin() { return CREW > 1 && threadIdx.x >= MATH_THREADS + 2 * WARP_SIZE; }
+// A twin has its partner's number. The shuffle tells the compiler that the warp agrees on it.
+DEVICE int warp_number() { return lane_read(int(threadIdx.x / WARP_SIZE) - 2 * is_twin(), 0); }
+
 // One tensor's share of a slot, laid out [chunk][row][chunk_bytes]. The pieces of each line are
 // permuted as a tensor copy's swizzle does it, so that neighbouring rows use different banks.
 struct Box {
@@ -83,7 +91,7 @@ struct Feed {
     int mapped_bytes; // of a box, by tensor map
     bool gathered;    // threads copy the rest
 
-    DEVICE int arrivals() const { return gathered ? HAS_BULK_COPIES + WARP_SIZE : 1; }
+    DEVICE int arrivals() const { return gathered ? HAS_BULK_COPIES + CREW * WARP_SIZE : 1; }
     DEVICE void prefetch_maps() const {
         if (values.route == Route::TENSOR_MAP) prefetch_tensor_map(&values_map);
         if (more.route == Route::TENSOR_MAP) prefetch_tensor_map(&more_map);
@@ -95,7 +103,7 @@ struct alignas(sizeof(RingBarriers<MAX_SLOTS>)) Barriers : RingBarriers<MAX_SLOT
 // By one warp, with a barrier after it.
 DEVICE void prepare_ring(Barriers &barriers, int arrivals_to_fill) {
     const int lane = threadIdx.x % WARP_SIZE;
-    if (lane < MAX_SLOTS) {
+    if (lane < MAX_SLOTS && !is_twin()) {
         barriers.full[lane].init(arrivals_to_fill);
         barriers.empty[lane].init(MATH_WARPS);
     }
@@ -253,8 +261,8 @@ struct TokenGatherer {
         const BoxStart start(plane, corner);
         const int rows = min(box.rows, start.rows), chunk_shift = __ffs(box.chunk_bytes) - 1;
 #pragma unroll 1
-        for (int byte = threadIdx.x % WARP_SIZE * PIECE_BYTES; byte < box.row_bytes();
-             byte += WARP_SIZE * PIECE_BYTES)
+        for (int byte = (is_twin() * WARP_SIZE + threadIdx.x % WARP_SIZE) * PIECE_BYTES;
+             byte < box.row_bytes(); byte += CREW * WARP_SIZE * PIECE_BYTES)
 #pragma unroll 4
             for (int row = 0; row < rows; row++)
                 async_copy_or_zeros(
@@ -271,11 +279,12 @@ template <int MOST_CHUNKS> class WeightGatherer {
         const int lane = threadIdx.x % WARP_SIZE;
         suits = has_whole_pieces(values) && values.box.rows % TILE_ROWS == 0;
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            lines[i] = locate(values, i / 2 * values.box.rows / 2 + i % 2 * 4 + lane / 8,
+        for (int i = 0; i < 2; i++) {
+            lines[i] = locate(values, is_twin() * values.box.rows / 2 + i * 4 + lane / 8,
                               lane % 8 * PIECE_BYTES);
             // A small box is copied more than once, which is quicker than a branch.
-            const int byte = (i * WARP_SIZE + lane) * PIECE_BYTES & (scales.box_bytes - 1);
+            const int byte =
+                ((2 * is_twin() + i) * WARP_SIZE + lane) * PIECE_BYTES & (scales.box_bytes - 1);
             const int width = scales.box.row_bytes();
             pieces[i] = locate(scales, byte >> (__ffs(width) - 1), byte & (width - 1));
         }
@@ -287,11 +296,14 @@ template <int MOST_CHUNKS> class WeightGatherer {
         gather_lines<MOST_CHUNKS>(values, BoxStart(values, corner),
                                   slot + number * values.box_bytes);
         if (scales.route == Route::ABSENT) return true;
-        if (!has_whole_pieces(scales)) return gather_plane(scales, corner, slot, number), true;
+        if (!has_whole_pieces(scales)) {
+            if (is_twin()) gather_plane(scales, corner, slot, number);
+            return true;
+        }
         const BoxStart start(scales, corner);
         const int byte = threadIdx.x % WARP_SIZE * PIECE_BYTES & (scales.box.row_bytes() - 1);
 #pragma unroll
-        for (int i = 0; i < 4; i++)
+        for (int i = 0; i < 2; i++)
             async_copy_or_zeros(
                 slot + scales.box.permuted(pieces[i].to + number * scales.box_bytes),
                 start.address + pieces[i].from, byte < start.bytes && pieces[i].row < start.rows);
@@ -312,8 +324,8 @@ template <int MOST_CHUNKS> class WeightGatherer {
                 uint32_t(row * plane.box.chunk_bytes + byte), within};
     }
 
-    // Each round takes eight rows of each half of the box. Rows past the tensor's last get the
-    // box's first.
+    // Each round takes eight rows of the warp's half of the box. Rows past the tensor's last get
+    // the box's first.
     template <int CHUNKS>
     DEVICE void gather_lines(const Plane &plane, BoxStart start, uint32_t to) const {
         if constexpr (CHUNKS > 1)
@@ -337,7 +349,7 @@ template <int MOST_CHUNKS> class WeightGatherer {
     }
 
     bool suits;
-    Copy lines[4], pieces[4];
+    Copy lines[2], pieces[2];
 };
 
 // The axes of a plane's tensor map, from the outermost. `half` is of a gated matrix.
@@ -382,7 +394,7 @@ template <Axes AXES, bool GATHERS> struct Filler {
         if (HAS_BULK_COPIES && leads() && more.route == Route::TENSOR_MAP)
             map_plane<MORE>(more, feed.more_map, corner,
                             slot + more.box.at + number * more.box_bytes, ring.full(), policy);
-        if constexpr (GATHERS) gather_box(feed, corner, slot, number);
+        if (GATHERS && !is_twin()) gather_box(feed, corner, slot, number);
     }
     DEVICE void close(int boxes) const {
         if (HAS_BULK_COPIES && leads()) ring.full().arrive_expecting(boxes * feed.mapped_bytes);

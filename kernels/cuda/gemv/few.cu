@@ -117,7 +117,7 @@ dcd_code launch(const Product &p, Job job, int least_bytes, backend_stream *stre
     const int blocks = job.each || least_bytes || job.routing == Routing::PICKS
                            ? job.cut.blocks
                            : std::max(job.extra, 1);
-    LaunchShape shape = {dim3(blocks), dim3(THREADS),
+    LaunchShape shape = {dim3(blocks), dim3(block_threads()),
                          size_t(std::max(job.cut.shared_bytes, least_bytes))};
     shape.dependent = true;
     return launch_kernel(kernel_for(p, job.cut), shape, stream, error, job);

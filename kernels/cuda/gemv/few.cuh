@@ -15,7 +15,7 @@
 
 namespace gemv::few {
 
-constexpr int W_WARP = MATH_WARPS, X_WARP = W_WARP + 1, THREADS = (X_WARP + 1) * WARP_SIZE;
+constexpr int W_WARP = MATH_WARPS, X_WARP = W_WARP + 1;
 constexpr int MATH_BARRIER = 1, ROUTED_BARRIER = 2;
 
 // Two blocks fit an SM, so that a kernel can fill its ring while the one before it still works. But
@@ -353,8 +353,7 @@ __global__ void __launch_bounds__(THREADS, blocks_of_sm(GROUPS, ROOMY))
     multiply_few(const __grid_constant__ Job job) {
     extern __shared__ __align__(BOX_ALIGN) char shared[];
     Control &control = *reinterpret_cast<Control *>(shared);
-    // The shuffle tells the compiler that the branches below do not split a warp.
-    const int warp = lane_read(int(threadIdx.x / WARP_SIZE), 0);
+    const int warp = warp_number();
     if (!job.holds_next) start_next_grid();
     if (warp == W_WARP) job.w.prefetch_maps(), prepare_ring(control.w_barriers, job.w.arrivals());
     if (warp == X_WARP) job.x.prefetch_maps(), prepare_ring(control.x_barriers, job.x.arrivals());

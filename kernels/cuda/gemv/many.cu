@@ -131,9 +131,10 @@ dcd_code launch(const Product &p, Job job, backend_stream *stream, dcd_error *er
     job.aligned = is_aligned(job.y.out) && is_aligned(job.y.residual);
     job.bare = job.y.out.dtype == DCD_F32 && p.m % TILE_ROWS == 0 && !p.gated && !p.normed &&
                !job.y.bias.data && !job.y.residual.data;
-    LaunchShape shape = {dim3(job.cut.blocks),
-                         dim3(job.cut.group_tokens > NARROW_TOKENS ? WIDE_THREADS : NARROW_THREADS),
-                         size_t(job.cut.shared_bytes)};
+    LaunchShape shape = {
+        dim3(job.cut.blocks),
+        dim3(job.cut.group_tokens > NARROW_TOKENS ? WIDE_THREADS : block_threads()),
+        size_t(job.cut.shared_bytes)};
     shape.dependent = true;
     return launch_kernel(kernel_for(p, job.cut), shape, stream, error, job);
 }

@@ -23,8 +23,7 @@ namespace gemv::many {
 // weights, so two of its blocks share an SM. The wide one's feeding warpgroup gives its registers
 // away.
 constexpr int NARROW_TOKENS = 32, WIDE_TOKENS = 256;
-constexpr int NARROW_THREADS = MATH_THREADS + 2 * WARP_SIZE,
-              WIDE_THREADS = MATH_THREADS + GROUP_THREADS;
+constexpr int WIDE_THREADS = MATH_THREADS + GROUP_THREADS;
 // A warp finishes 32 tokens at a time, a lane each, through shared memory.
 constexpr int TURN_PITCH = TILE_ROWS + 4, TURN_BYTES = WARP_SIZE * TURN_PITCH * 4;
 
@@ -500,7 +499,7 @@ __global__ void __maxnreg__(WIDE || !HAS_WGMMA ? 168 : 96)
     extern __shared__ __align__(1024) char shared[];
     Control &control = *reinterpret_cast<Control *>(shared);
     start_next_grid();
-    const int warp = lane_read(int(threadIdx.x / WARP_SIZE), 0);
+    const int warp = warp_number();
     if (warp == MATH_WARPS) job.w.prefetch_maps(), prepare_ring(control.weights, job.w.arrivals());
     if (warp == MATH_WARPS + 1) prepare_ring(control.tokens, 1);
     __syncthreads();
@@ -514,7 +513,7 @@ __global__ void __maxnreg__(WIDE || !HAS_WGMMA ? 168 : 96)
                 job.groups_of_l > 1 ? evict_normal_policy() : evict_first_policy();
             with_filler<Axes::BYTES>(job.w, Slots(job.cut.w_ring, control.weights, shared), policy,
                                      [&](auto filler) { feed_weights(job, filler); });
-        } else if (warp == MATH_WARPS + 1) {
+        } else if (warp == MATH_WARPS + 1 && !is_twin()) {
             const Slots ring(job.cut.x_ring, control.tokens, shared);
             if (copies_runs())
                 feed_tokens<batch_values(FORMAT, MOST_TOKENS) / SLAB_VALUES,
