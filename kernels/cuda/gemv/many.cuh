@@ -298,7 +298,10 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
             const float scale = load_scale(piece, 0);
 #pragma unroll
             for (float &sum : sums) sum = 0;
-            if (matrix >= 0) multiply_as<MOST_TOKENS>(piece);
+            if (matrix >= 0 && MOST_TOKENS == NARROW_TOKENS && piece.group.count <= OCTET)
+                multiply_octet(piece);
+            else if (matrix >= 0)
+                multiply_as<MOST_TOKENS>(piece);
             if (tile >= job.tiles || !(piece.whole() || gather_sums(piece, first))) continue;
             if (job.bare)
                 store_bare(piece, column, alphas);
@@ -310,6 +313,33 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
     }
 
   private:
+    // Up to eight tokens are quicker by mma.sync.
+    DEVICE void multiply_octet(const Piece &piece) {
+        if constexpr (MOST_TOKENS == NARROW_TOKENS) {
+            const uint32_t lane = threadIdx.x % WARP_SIZE;
+            const uint32_t place = lane % 8 * SLAB_ROW_BYTES + (lane / 8 ^ lane % 8) * PIECE_BYTES;
+#pragma unroll 1
+            for (int chunk = piece.first_chunk; chunk < piece.end_chunk; chunk++) {
+                const uint32_t w_slot = w_ring.next_full(), x_slot = x_ring.next_full();
+                const W weights(w_slot, w_place);
+                uint4 x[1][W::OCTETS];
+#pragma unroll
+                for (int i = 0; i < W::OCTETS; i++)
+                    load_matrices(reinterpret_cast<uint32_t(&)[4]>(x[0][i]),
+                                  x_slot + (place ^ i % 2 * 4 * PIECE_BYTES) +
+                                      i / 2 * NARROW_TOKENS * SLAB_ROW_BYTES);
+                float4 p[1];
+                multiply_cell(weights, x, p);
+                const float upper = weights.upper.block_scale(),
+                            lower = weights.lower.block_scale();
+                sums[0] = fmaf(p->x, upper, sums[0]), sums[1] = fmaf(p->y, upper, sums[1]);
+                sums[2] = fmaf(p->z, lower, sums[2]), sums[3] = fmaf(p->w, lower, sums[3]);
+                fence_async_proxy(); // see RingBarriers::release
+                x_ring.release(), w_ring.release();
+            }
+        }
+    }
+
     // With the narrowest wgmma that holds the group.
     template <int TOKENS> DEVICE void multiply_as(const Piece &piece) {
         if constexpr (TOKENS > 2 * NARROW_TOKENS || TOKENS == NARROW_TOKENS)
