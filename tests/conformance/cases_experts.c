@@ -87,7 +87,7 @@ static void check_in_place(trial *t, const format *f, problem p) {
 }
 
 static void every_count(trial *t, const format *f) {
-    static const int tokens[] = {1, 2, 7, 8, 9, 16, 17, 33, 64, 100, 512};
+    static const int tokens[] = {1, 2, 7, 8, 9, 16, 17, 33, 64, 100, 512, 32};
     static const int sizes[][4] = {
         {128, 64, 6, 3}, {208, 48, 4, 2}, {272, 144, 9, 4}, {512, 256, 12, 5}};
     static const int forms[] = {WITH_NORM | WITH_RESIDUAL, 0, WITH_NORM, WITH_RESIDUAL, EVERY_FORM};
@@ -164,12 +164,15 @@ static void model_cases(trial *t, const format *f) {
     } layers[] = {
         {"qwen_35b", {1, 2048, 512, 10, 9}},
         {"qwen_35b", {8, 2048, 512, 12, 9}},
+        {"qwen_35b", {32, 2048, 512, 24, 9}},
         {"qwen_35b", {100, 2048, 512, 6, 3}},
         {"deepseek_lite", {4, 2048, 1408, 4, 3}},
         {"glm_flash", {1, 2048, 1536, 5, 5}},
+        {"glm_flash", {19, 2048, 1536, 3, 2}},
         {"glm_flash", {33, 2048, 1536, 3, 2}},
         {"many", {1, 128, 64, 513, 11}},
         {"many", {16, 128, 64, 257, 9}},
+        {"many", {32, 128, 64, 1024, 16}},
         {"many", {512, 128, 64, 513, 11}},
         {"most", {70, 64, 16, EXPERTS_MAX, EXPERTS_MAX_PICKS}},
     };
@@ -196,6 +199,8 @@ SUITE(experts) {
             }
             if (common) index_cases(t, f, tokens, 32);
         }
+        if (begin(t, LARGE, "experts/%s/odd_picks/t27", f->name)) odd_picks(t, f, 27, 32);
+        if (common) index_cases(t, f, 27, 32);
         /* One token with rows of whole chunks, which CUDA has a kernel for. */
         if (begin(t, LARGE, "experts/%s/odd_picks/t1", f->name)) odd_picks(t, f, 1, 256);
         if (begin(t, LARGE, "experts/%s/dense/t1", f->name))

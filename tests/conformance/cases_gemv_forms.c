@@ -98,6 +98,27 @@ static void single_token(trial *t, const gemv_kind *kind, int all) {
     }
 }
 
+/* Few rows of many chunks. CUDA shares those out by tokens, and between two blocks along K. */
+static void long_rows(trial *t, const gemv_kind *kind) {
+    static const gemv_problem problems[] = {
+        {1045, 8192, 2},
+        {2171, 8208, 7},
+        {45, 12288, 16},
+        {1000, 8192, 21},
+        {200, 8192, 5, 3},
+        {2171, 9216, 8},
+        {4500, 3072, 3, .form = WITH_NORM},
+        {2300, 5120, 11, .form = EVERY_FORM},
+    };
+    for (size_t i = 0; i < COUNT_OF(problems); i++) {
+        gemv_problem p = problems[i];
+        p.form |= WITH_RESIDUAL;
+        if (allows(kind, p.form, p.n) &&
+            begin(t, LARGE, "%s/fused/long_rows/%dx%dx%d", kind->name, p.m, p.k, p.n))
+            check_gemv(t, kind, p);
+    }
+}
+
 static void model_widths(trial *t, const gemv_kind *kind) {
     static const struct {
         const char *name;
@@ -139,6 +160,7 @@ SUITE(gemv_forms) {
                 with_everything(t, kind, all, 272, n);
             }
         single_token(t, kind, all);
+        long_rows(t, kind);
         if (kind->x != DCD_BF16) continue;
         for (int n = 4; n <= 40; n += 36) {
             if (begin(t, SMALL, "%s/fused/zeros_and_nan/n%d", kind->name, n))

@@ -1,5 +1,5 @@
-// experts on the host. A few tokens take two kernels: a GEMV over the distinct experts, and
-// down.cuh. More are sorted by expert, and go through two grouped products.
+// experts on the host. A few tokens take two kernels: a GEMV over the groups that share an
+// expert, and down.cuh. More are sorted by expert, and go through two grouped products.
 #include "kernels/cuda/experts/down.cuh"
 #include "kernels/cuda/experts/sort.cuh"
 #include "kernels/cuda/gemv/products.cuh"
@@ -10,41 +10,35 @@
 namespace gemv {
 namespace {
 
-struct Choice {
-    single::Card card;
-    few::Cut few_up;
+struct FewCuts {
+    few::Cut up;
+    down::Cut down;
     int leading_bytes;
-    down::Cut few_down;
+};
+struct ManyCuts {
     many::Cut up, down;
     int sorting_warps;
 };
+struct Choice {
+    single::Card card;
+    bool is_few;
+    union {
+        FewCuts few;
+        ManyCuts many;
+    };
+};
 
-bool is_few(const experts_shape &s) {
-    // No tensor copy brings down.cuh a row that ends inside a chunk, and gathering many is slow.
-    const Product down = {s.down_dtype, DCD_BF16, 0, s.hidden, s.width};
-    if (down.padded_k() != s.width && int64_t{s.hidden} * s.width > 1 << 18) return false;
-    // down.cuh's ring for more than 8 tokens would not fit in 99 KiB.
-    return s.tokens <= (cuda_chip.wgmma ? few::MOST_TOKENS : OCTET) &&
-           s.tokens * s.picks <= FEW_PICKS && s.experts <= FEW_EXPERTS &&
-           s.width < INT32_MAX / FEW_PICKS;
-}
 // Of one part of a call, so that the workspace stays small.
 int part_tokens(const experts_shape &s) {
     return std::min(s.tokens, sorted::MOST_PICKS / std::max(s.picks, 1));
 }
 int part_picks(const experts_shape &s) { return part_tokens(s) * s.picks; }
-// One token's picks count as distinct, so that nothing stands between its ids and its weights.
-few::Routing routing_of(const experts_shape &s) {
-    return s.tokens == 1 ? few::Routing::IDS : few::Routing::PICKS;
-}
 int most_distinct(const experts_shape &s) {
-    return std::max(s.tokens == 1 && is_few(s) ? s.picks : std::min(s.experts, part_picks(s)), 1);
+    return std::max(std::min(s.experts, part_picks(s)), 1);
 }
 
-// Few tokens all meet every distinct expert. Otherwise N is the average that meet one.
-int tokens_of_expert(const experts_shape &s) {
-    return is_few(s) ? s.tokens : divide_up(part_picks(s), most_distinct(s));
-}
+// The tokens that meet an expert, on average.
+int tokens_of_expert(const experts_shape &s) { return divide_up(part_picks(s), most_distinct(s)); }
 Product up_of(const experts_shape &s) {
     return {s.up_dtype,       DCD_BF16, s.up_scale_rows, 2 * s.width, s.hidden, tokens_of_expert(s),
             most_distinct(s), true,     s.normed};
@@ -77,6 +71,12 @@ dcd_code launch_dependent(Kernel kernel, LaunchShape shape, const Parameters &pa
 
 // ---- A single token ----
 
+// Its picks count as distinct, so that nothing stands between its ids and its weights.
+Product of_one_token(Product product, const experts_shape &s) {
+    product.n = s.tokens, product.l = std::max(s.picks, 1);
+    return product;
+}
+
 struct Halves {
     single::Grid up, down;
 };
@@ -89,15 +89,15 @@ bool cut_single(const single::Card &card, const experts_args &args, const op_con
     const operand hidden = {
         static_cast<char *>(context->workspace), {2 * int64_t{s.width}}, DCD_BF16};
     single::Job &up = halves.up.launch.job = single::describe(
-        up_of(s), args.w_up, args.w_up_scale,
+        of_one_token(up_of(s), s), args.w_up, args.w_up_scale,
         halves.up.launch.route.tokens ? single::Start::ROUTED : single::Start::LATE);
     up.x = stacked(args.x);
     up.norm_weight = args.norm_weight.data;
     up.norm = describe_norm(up_of(s), args.norm_weight, args.norm_eps, args.norm_offset);
     up.y = {args.up_alpha, {}, {}, hidden, s.width, true};
     up.holds_next = halves.up.leads = true;
-    single::Job &down = halves.down.launch.job =
-        single::describe(down_of(s), args.w_down, args.w_down_scale, single::Start::SUMMED);
+    single::Job &down = halves.down.launch.job = single::describe(
+        of_one_token(down_of(s), s), args.w_down, args.w_down_scale, single::Start::SUMMED);
     down.x = hidden;
     down.y = {args.down_alpha, {}, stacked(args.residual), stacked(args.out), s.hidden};
 
@@ -135,21 +135,60 @@ bool takes_route(const planned_call &route, const planned_call &experts) {
 
 // ---- Few tokens ----
 
+// NVFP4 has no time for a second mma. Without wgmma there may be only 99 KiB, where half as many
+// tokens leave room for a second slot.
+int group_shift(const experts_shape &s) {
+    const bool nvfp4 = s.up_dtype == DCD_E2M1 || s.down_dtype == DCD_E2M1;
+    if (nvfp4) return cuda_chip.wgmma ? 3 : 2;
+    return cuda_chip.wgmma && s.tokens > OCTET ? 4 : 3;
+}
+int most_groups(const experts_shape &s) {
+    return most_distinct(s) + (std::max(part_picks(s) - most_distinct(s), 0) >> group_shift(s));
+}
+Product of_groups(Product product, const experts_shape &s) {
+    product.n = std::min(s.tokens, 1 << group_shift(s)), product.l = most_groups(s);
+    return product;
+}
+
+bool is_few(const device_info *device, const experts_shape &s) {
+    const int seats = 1 << group_shift(s);
+    const int part = cuda_chip.wgmma ? 1 : 2; // for the tables to fit 99 KiB
+    if (s.tokens > std::min(FEW_TAKERS / part, EXPERT_GROUPS * seats) ||
+        s.tokens * s.picks > FEW_PICKS / part || s.experts > FEW_EXPERTS ||
+        s.width >= INT32_MAX / FEW_PICKS / MATH_WARPS)
+        return false;
+    // No tensor copy brings a row that ends inside a chunk, and gathering many is slow.
+    const Product up = up_of(s), down = down_of(s);
+    if (up.padded_k() != up.k || down.padded_k() != down.k)
+        return int64_t{s.hidden} * s.width <= 1 << 18;
+    // Sorting costs as much as some 30 slots on each SM. But each group of an expert reads it
+    // again, and the second half's tiles may leave SMs idle.
+    const int sms = device->processors;
+    const double slots = up.l *
+                         (double(up.tiles()) * up.chunks() + double(down.tiles()) * down.chunks()) /
+                         MATH_WARPS / sms;
+    const double groups = s.tokens > seats ? std::max(double(up.n) / seats + 0.4, 1.0) : 1;
+    const double slowness = (2 + double(round_up(down.tiles(), sms)) / down.tiles()) / 3;
+    const double when_sorted = up.format() == Format::NVFP4 ? 1.3 : 1.08;
+    return s.tokens == 1 || slots * (groups * slowness - when_sorted) < 30;
+}
+
 using DownKernel = void (*)(down::Job);
 
 DownKernel down_kernel(const experts_shape &s, const down::Cut &cut) {
     return with_format<__nv_bfloat16>(down_of(s).format(), [&](auto chosen) -> DownKernel {
         constexpr Format FORMAT = decltype(chosen)::value;
-        if (s.tokens > OCTET) return down::sum_experts<FORMAT, 2>;
-        return cut.follows ? down::sum_experts<FORMAT, 1>
-                           : down::sum_experts<FORMAT, 1, FORMAT == Format::NVFP4>;
+        if constexpr (FORMAT != Format::NVFP4)
+            if (cut.seats > OCTET) return down::sum_experts<FORMAT, 2>;
+        return down::sum_experts<FORMAT, 1>;
     });
 }
 
-operand take_hidden(Workspace &workspace, const experts_shape &s) {
-    const int64_t row = 2 * down_of(s).padded_k();
-    return {workspace.take<char>(most_distinct(s) * s.tokens * row),
-            {row, most_distinct(s) * row},
+// [group, seat, F], but for the gaps between its boxes.
+operand take_hidden(Workspace &workspace, const experts_shape &s, const down::Cut &cut) {
+    const int64_t group_bytes = int64_t{cut.row_boxes} * cut.x_box_bytes;
+    return {workspace.take<char>(std::max(most_groups(s), s.picks) * group_bytes),
+            {group_bytes, cut.x_pitch},
             DCD_BF16};
 }
 
@@ -157,82 +196,92 @@ SlotShape down_slot(const experts_shape &s, const down::Cut &cut) {
     return shape_weights(down_of(s), TILE_ROWS, 1 << cut.box_shift, MATH_WARPS >> cut.box_shift);
 }
 
-// Shared memory holds Control, the two rings, the shares, the alphas and the sums.
-down::Cut cut_down(const device_info *device, const experts_shape &s, bool follows) {
+int box_values(const experts_shape &s, const down::Cut &cut) {
+    return chunk_values(down_of(s).format()) << cut.box_shift;
+}
+
+// Shared memory holds Control, the two rings, the alphas, the sums and the seats.
+down::Cut cut_down(const device_info *device, const experts_shape &s) {
     constexpr int X_PADDING = 64; // keeps two tokens' loads in different banks
-    const int groups = divide_up(s.tokens, OCTET), chunks = down_of(s).chunks();
-    const int shares = part_picks(s) * groups * OCTET * int(sizeof(float));
-    const int alphas = most_distinct(s) * TILE_ROWS * int(sizeof(float));
-    const int all_sums = groups * 4 * sums::PAIR_BYTES;
+    const Product product = of_groups(down_of(s), s);
+    const int chunks = product.chunks();
+    const int seats =
+        (product.l + 1) * int(product.n > OCTET ? sizeof(down::Seats<2>) : sizeof(down::Seats<1>));
+    const int alphas = (product.l + 1) * int(sizeof(down::Rows));
+    const int all_sums = MATH_WARPS * s.tokens * int(sizeof(down::Rows));
     down::Cut cut = {};
     while (cut.box_shift < 3 && chunks % (2 << cut.box_shift) == 0) cut.box_shift++;
+    const int boxes = MATH_WARPS >> cut.box_shift;
     cut.row_boxes = chunks >> cut.box_shift;
-    cut.step_experts = (MATH_WARPS >> cut.box_shift) / cut.row_boxes;
-    cut.step_boxes = (MATH_WARPS >> cut.box_shift) % cut.row_boxes;
-    cut.x_pitch = MATH_WARPS * 2 * chunk_values(down_of(s).format()) + X_PADDING;
+    cut.step_groups = boxes / cut.row_boxes;
+    cut.step_boxes = boxes % cut.row_boxes;
+    cut.group_shift = group_shift(s);
+    cut.seats = product.n;
+    cut.x_pitch = 2 * box_values(s, cut) + X_PADDING;
+    cut.x_box_bytes = cut.seats * cut.x_pitch;
     RingShape &w = cut.w_ring, &x = cut.x_ring;
     w = {sizeof(down::Control), 1, down_slot(s, cut).bytes};
-    x = {0, 1, s.tokens * cut.x_pitch};
-    const int budget = follows ? half_of_shared(device) - BOX_ALIGN : device->shared_bytes;
-    int left = budget - w.at - w.slot_bytes - x.slot_bytes - shares - alphas - all_sums;
+    x = {0, 1, boxes * cut.x_box_bytes};
+    int left =
+        device->shared_bytes - w.at - w.slot_bytes - x.slot_bytes - seats - alphas - all_sums;
     const auto grow = [&](RingShape &ring, int slots) {
         for (; ring.slots < slots && left >= ring.slot_bytes; ring.slots++) left -= ring.slot_bytes;
     };
     grow(w, 2), grow(x, 2), grow(w, 4), grow(x, 3), grow(w, 6), grow(x, MAX_SLOTS);
     x.at = w.at + w.slots * w.slot_bytes;
-    cut.shares_at = x.at + x.slots * x.slot_bytes;
-    cut.alphas_at = cut.shares_at + shares;
+    cut.alphas_at = x.at + x.slots * x.slot_bytes;
     cut.sums_at = cut.alphas_at + alphas;
-    cut.shared_bytes =
-        std::max(cut.sums_at + all_sums, follows ? 0 : half_of_shared(device) + BOX_ALIGN);
+    cut.seats_at = cut.sums_at + all_sums;
+    cut.shared_bytes = std::max(cut.seats_at + seats, half_of_shared(device) + BOX_ALIGN);
+    cut.most_groups = product.l;
     cut.blocks = device->processors;
-    cut.follows = follows;
     return cut;
 }
 
 dcd_code plan_few(const device_info *device, const experts_shape &s, Choice &choice,
                   Workspace &workspace, dcd_error *error) {
-    take_hidden(workspace, s);
-    TRY(single::plan(device, up_of(s), &choice.card, error));
-    if (choice.card.processors) TRY(single::plan(device, down_of(s), &choice.card, error));
+    TRY(single::plan(device, of_one_token(up_of(s), s), &choice.card, error));
+    if (choice.card.processors)
+        TRY(single::plan(device, of_one_token(down_of(s), s), &choice.card, error));
 
     few::Cuts cuts;
-    TRY(few::plan(device, up_of(s), routing_of(s), &cuts, error));
-    choice.few_up = cuts.beside;
-    choice.leading_bytes = cuts.leading_bytes;
-    // It can follow only a kernel with one block on each SM, and only with rings of some depth.
-    down::Cut &down = choice.few_down = cut_down(device, s, true);
-    if (!cuts.leading_bytes || s.tokens > OCTET || down.w_ring.slots < 3 || down.x_ring.slots < 2)
-        down = cut_down(device, s, false);
+    TRY(few::plan(device, of_groups(up_of(s), s), few::Routing::PICKS, true, &cuts, error));
+    choice.few.up = cuts.alone;
+    choice.few.leading_bytes = cuts.leading_bytes;
+    const down::Cut &down = choice.few.down = cut_down(device, s);
+    take_hidden(workspace, s, down);
     return prepare_kernel(down_kernel(s, down), device, error);
 }
 
 dcd_code launch_few(const Choice &choice, const experts_args &args, const op_context *context,
                     dcd_error *error) {
     const experts_shape &s = args.shape;
-    const Product product = up_of(s);
+    const down::Cut &cut = choice.few.down;
+    Product product = up_of(s);
+    product.n = s.tokens;
     Workspace workspace = {static_cast<char *>(context->workspace)};
-    const operand hidden = take_hidden(workspace, s);
+    const operand hidden = take_hidden(workspace, s, cut);
     const Picks picks = picks_of(args, s.tokens, context->fault);
-    few::Job up = {up_weights(args, few::weight_slot(product, choice.few_up)),
-                   describe_tokens(product, shape_tokens(product, 1 << choice.few_up.part_shift),
+    few::Job up = {up_weights(args, few::weight_slot(product, choice.few.up)),
+                   describe_tokens(product,
+                                   few::token_slot(product, choice.few.up, few::Routing::PICKS),
                                    stacked(args.x), args.norm_weight),
-                   choice.few_up,
+                   choice.few.up,
                    describe_norm(product, args.norm_weight, args.norm_eps, args.norm_offset),
                    hidden_outputs(s, hidden),
                    picks,
-                   routing_of(s),
-                   s.tokens == 1 ? s.picks : 0,
-                   s.tokens};
+                   few::Routing::PICKS};
     up.y.alpha = args.up_alpha;
-    up.shared_x = up.holds_next = true;
-    TRY(few::launch(product, up, choice.leading_bytes, context->stream, error));
+    up.holds_next = true;
+    up.group_shift = cut.group_shift;
+    up.box_shift = __builtin_ctz(box_values(s, cut));
+    up.box_gap = cut.x_box_bytes - 2 * box_values(s, cut);
+    TRY(few::launch(product, up, choice.few.leading_bytes, context->stream, error));
 
-    const down::Cut &cut = choice.few_down;
     const down::Job down = {
         down_weights(args, down_slot(s, cut)),
         cut,
-        hidden,
+        hidden.data,
         s.width / OCTET,
         s.tokens,
         s.hidden / TILE_ROWS,
@@ -253,13 +302,13 @@ struct Sorted {
     Sorted(const Choice &choice, const experts_shape &s, Workspace &workspace) {
         const int picks = part_picks(s), distinct = most_distinct(s);
         const int rows = round_up(picks + distinct * (ROW_GROUP - 1), ROW_GROUP);
-        sorting.group_tokens = std::min(choice.up.group_tokens, choice.down.group_tokens);
-        sorting.warps = choice.sorting_warps;
+        sorting.group_tokens = std::min(choice.many.up.group_tokens, choice.many.down.group_tokens);
+        sorting.warps = choice.many.sorting_warps;
         sorting.rows = workspace.take<int>(picks);
         sorting.groups = workspace.take<many::Group>(distinct + picks / sorting.group_tokens);
         sorting.group_count = workspace.take<int>(1);
-        up.cut = choice.up;
-        down.cut = choice.down;
+        up.cut = choice.many.up;
+        down.cut = choice.many.down;
         up.x = many::take_packed(workspace, up_of(s), rows);
         up.next = down.x = many::take_packed(workspace, down_of(s), rows);
         up.y = hidden_outputs(s, {});
@@ -283,13 +332,13 @@ struct Sorted {
 
 dcd_code plan_many(const device_info *device, const experts_shape &s, Choice &choice,
                    Workspace &workspace, dcd_error *error) {
-    int &warps = choice.sorting_warps;
+    int &warps = choice.many.sorting_warps;
     warps = std::clamp(divide_up(part_picks(s), WARP_SIZE), 1, sorted::SORT_THREADS / WARP_SIZE);
     while (warps > 1 && sorted::sorting_bytes(part_picks(s), s.experts, warps) + 1024 >
                             size_t(device->shared_bytes))
         warps--;
-    TRY(many::plan_groups(device, up_of(s), &choice.up, error));
-    TRY(many::plan_groups(device, down_of(s), &choice.down, error));
+    TRY(many::plan_groups(device, up_of(s), &choice.many.up, error));
+    TRY(many::plan_groups(device, down_of(s), &choice.many.down, error));
     const Sorted counted(choice, s, workspace);
     TRY(prepare_kernel(sorted::sort_picks, device, error));
     TRY(prepare_kernel(sorted::spread_tokens, device, error));
@@ -341,8 +390,8 @@ dcd_code launch_part(const Choice &choice, const experts_args &args, int first,
 dcd_code plan(const device_info *device, const op_shape *op, op_plan *plan, dcd_error *error) {
     Choice choice = {};
     Workspace workspace;
-    TRY((is_few(op->experts) ? plan_few : plan_many)(device, op->experts, choice, workspace,
-                                                     error));
+    choice.is_few = is_few(device, op->experts);
+    TRY((choice.is_few ? plan_few : plan_many)(device, op->experts, choice, workspace, error));
     plan->workspace_bytes = workspace.bytes;
     store_choice(plan, choice);
     return DCD_OK;
@@ -354,7 +403,7 @@ dcd_code launch(const op_plan *plan, const op_args *op, const op_context *contex
     const Choice choice = load_choice<Choice>(plan);
     if (Halves halves = {}; cut_single(choice.card, args, context, halves))
         return launch_single(choice.card, halves, context, error);
-    if (is_few(args.shape)) return launch_few(choice, args, context, error);
+    if (choice.is_few) return launch_few(choice, args, context, error);
     for (int first = 0; first < args.shape.tokens; first += part_tokens(args.shape))
         TRY(launch_part(choice, args, first, context, error));
     return DCD_OK;

@@ -42,12 +42,11 @@ CUtensorMapSwizzle swizzle_for(int line_bytes) {
 }
 
 // A map that counts chunks cannot end a row inside one.
-void try_map(Plane &plane, Axes kind, int matrices, CUtensorMap &map) {
-    const Box &box = plane.box;
+bool try_map(const Plane &plane, const Box &box, Axes kind, int matrices, CUtensorMap &map) {
     const bool in_bytes = kind == Axes::BYTES,
                repeats_a_row = plane.row_stride == 0 && (plane.rows > 1 || plane.gated);
-    if (!cuda_chip.bulk_copies || plane.route != Route::PIECES || repeats_a_row) return;
-    if (in_bytes ? plane.row_bytes > INT32_MAX : plane.row_bytes % box.chunk_bytes) return;
+    if (!cuda_chip.bulk_copies || plane.route != Route::PIECES || repeats_a_row) return false;
+    if (in_bytes ? plane.row_bytes > INT32_MAX : plane.row_bytes % box.chunk_bytes) return false;
 
     struct Axis {
         int64_t size, stride;
@@ -70,21 +69,24 @@ void try_map(Plane &plane, Axes kind, int matrices, CUtensorMap &map) {
         extents[i] = axes[i].extent;
         every[i] = 1;
     }
-    if (encode_map.load()(
-            &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, COUNT_OF(axes), const_cast<char *>(plane.data),
-            sizes, strides + 1, extents, every, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(line),
-            CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS)
-        plane.route = Route::TENSOR_MAP;
+    return encode_map.load()(
+               &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, COUNT_OF(axes), const_cast<char *>(plane.data),
+               sizes, strides + 1, extents, every, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(line),
+               CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 Feed feed_of(const Plane &values, const Plane &more, Axes axes, int matrices) {
-    Feed feed = {{}, {}, values, more};
-    try_map(feed.values, axes, matrices, feed.values_map);
-    try_map(feed.more, axes == Axes::LINES ? axes : Axes::BYTES, matrices, feed.more_map);
-    for (const Plane *plane : {&feed.values, &feed.more}) {
-        if (plane->route == Route::TENSOR_MAP) feed.mapped_bytes += plane->box.bytes();
-        feed.gathered |= plane->route > Route::TENSOR_MAP;
-    }
+    Feed feed = {{}, {}, {}, values, more, -1};
+    if (try_map(values, values.box, axes, matrices, feed.values_map))
+        feed.values.route = Route::TENSOR_MAP;
+    if (try_map(more, more.box, axes == Axes::LINES ? axes : Axes::BYTES, matrices, feed.more_map))
+        feed.more.route = Route::TENSOR_MAP;
+    const int chunks = int(values.row_bytes / values.box.chunk_bytes);
+    Box end = values.box;
+    end.chunks = chunks % end.chunks;
+    if (end.chunks && try_map(values, end, axes, matrices, feed.end_map))
+        feed.end_chunk = chunks - end.chunks, feed.end_bytes = end.bytes();
+    feed.gathered = std::max(feed.values.route, feed.more.route) > Route::TENSOR_MAP;
     return feed;
 }
 
@@ -98,11 +100,13 @@ SlotShape shape_weights(const Product &p, int rows, int chunks, int boxes) {
 }
 
 // A norm's weights get room for f32.
-SlotShape shape_tokens(const Product &p, int chunks) {
+SlotShape shape_tokens(const Product &p, int chunks, bool apart) {
     const int rows = cuda_chip.wgmma ? p.n : std::min(p.n, OCTET); // see few::X_IN_OCTETS
     if (p.x_dtype == DCD_E2M1) return shape_weights(p, rows, chunks);
     const int values = chunk_values(p.format());
-    return place_boxes({rows, chunks, 2 * values}, {p.normed, chunks, 4 * values}, 1);
+    SlotShape slot = place_boxes({rows, chunks, 2 * values}, {p.normed, chunks, 4 * values}, 1);
+    if (apart) slot.values.rows = 1;
+    return slot;
 }
 
 Feed describe_weights(const Product &p, const SlotShape &slot, int matrices, const operand &w,

@@ -42,7 +42,8 @@ struct SlotShape {
     Axes axes = Axes::CHUNKS;
 };
 SlotShape shape_weights(const Product &p, int rows, int chunks, int boxes = 1);
-SlotShape shape_tokens(const Product &p, int chunks);
+// Tokens that lie `apart` have a box each.
+SlotShape shape_tokens(const Product &p, int chunks, bool apart = false);
 
 // Each picks the tensors' way into shared memory from their addresses and strides.
 Feed describe_weights(const Product &p, const SlotShape &slot, int matrices, const operand &w,

@@ -87,14 +87,18 @@ struct RingShape {
 // The weights or the activations. `more` is their scales, or the weights of x's norm.
 struct Feed {
     CUtensorMap values_map, more_map;
+    // A tensor copy writes zeros more slowly than values. So the box that would pass the end of the
+    // rows has a map of its own, with fewer chunks.
+    CUtensorMap end_map;
     Plane values, more;
-    int mapped_bytes; // of a box, by tensor map
-    bool gathered;    // threads copy the rest
+    int end_chunk, end_bytes; // of that box; the first is negative if there is none
+    bool gathered;            // threads copy what has no map
 
     DEVICE int arrivals() const { return gathered ? HAS_BULK_COPIES + CREW * WARP_SIZE : 1; }
     DEVICE void prefetch_maps() const {
         if (values.route == Route::TENSOR_MAP) prefetch_tensor_map(&values_map);
         if (more.route == Route::TENSOR_MAP) prefetch_tensor_map(&more_map);
+        if (end_chunk >= 0) prefetch_tensor_map(&end_map);
     }
 };
 
@@ -124,6 +128,10 @@ class Slots {
     // Each waits for the next slot, and gives its address.
     DEVICE uint32_t next_empty() const { return empty().wait(parity ^ 1), slot; }
     DEVICE uint32_t next_full() const { return full().wait(parity), slot; }
+
+    // For those who wait in their own way.
+    DEVICE bool is_full() const { return full().passed(parity); }
+    DEVICE uint32_t address() const { return slot; }
 
     DEVICE Mbarrier &full() const { return at(barrier); }
     DEVICE Mbarrier &empty() const { return at(barrier + sizeof(Barriers::full)); }
@@ -214,15 +222,6 @@ DEVICE void gather_plane(const Plane &plane, Corner corner, uint32_t slot, int n
     }
 }
 
-// By the whole warp.
-DEVICE void gather_box(const Feed &feed, Corner corner, uint32_t slot, int number) {
-#pragma unroll 1
-    for (int i = 0; i < 2; i++) {
-        const Plane &plane = i ? feed.more : feed.values;
-        if (plane.route > Route::TENSOR_MAP) gather_plane(plane, corner, slot, number);
-    }
-}
-
 // ---- Without tensor copies ----
 //
 // There the usual box is gathered too, and gather_plane would take several times longer than the
@@ -249,14 +248,16 @@ struct BoxStart {
 struct TokenGatherer {
     DEVICE explicit TokenGatherer(const Feed &) {}
 
-    DEVICE static bool gather(const Feed &feed, Corner corner, uint32_t slot, int) {
+    DEVICE static bool gather(const Feed &feed, Corner corner, uint32_t slot, int number) {
         if (!has_whole_pieces(feed.values) || feed.more.route > Route::PIECES) return false;
-        gather_columns(feed.values, corner, slot);
-        if (feed.more.route == Route::PIECES) gather_columns(feed.more, corner, slot);
+        gather_columns(feed.values, corner, slot, number);
+        if (feed.more.route == Route::PIECES && number == 0)
+            gather_columns(feed.more, {0, 0, corner.chunk}, slot, 0);
         return true;
     }
 
-    DEVICE static void gather_columns(const Plane &plane, Corner corner, uint32_t slot) {
+    DEVICE static void gather_columns(const Plane &plane, Corner corner, uint32_t slot,
+                                      int number) {
         const Box box = plane.box;
         const BoxStart start(plane, corner);
         const int rows = min(box.rows, start.rows), chunk_shift = __ffs(box.chunk_bytes) - 1;
@@ -265,9 +266,10 @@ struct TokenGatherer {
              byte < box.row_bytes(); byte += CREW * WARP_SIZE * PIECE_BYTES)
 #pragma unroll 4
             for (int row = 0; row < rows; row++)
-                async_copy_or_zeros(
-                    slot + box.offset(byte >> chunk_shift, row, byte & (box.chunk_bytes - 1)),
-                    start.address + row * plane.row_stride + byte, byte < start.bytes);
+                async_copy_or_zeros(slot + box.offset(byte >> chunk_shift, row,
+                                                      byte & (box.chunk_bytes - 1), number),
+                                    start.address + row * plane.row_stride + byte,
+                                    byte < start.bytes);
     }
 };
 
@@ -373,40 +375,52 @@ DEVICE void map_plane(const Plane &plane, const CUtensorMap &map, Corner corner,
 // Fills a ring. Where nothing is gathered one thread does, since a lone warp needs some five cycles
 // for each instruction and a slot has room for about a hundred.
 template <Axes AXES, bool GATHERS> struct Filler {
+    static constexpr bool TOKENS = AXES == Axes::LINES;
     const Feed &feed;
     Slots &ring;
     uint64_t policy;
-    std::conditional_t<AXES == Axes::LINES, TokenGatherer,
-                       WeightGatherer<AXES == Axes::BYTES ? 1 : MATH_WARPS>>
+    std::conditional_t<TOKENS, TokenGatherer, WeightGatherer<AXES == Axes::BYTES ? 1 : MATH_WARPS>>
         gatherer{feed};
+    int mapped_bytes = 0; // of the open slot
 
     DEVICE bool leads() const { return !GATHERS || threadIdx.x % WARP_SIZE == 0; }
 
     // An empty slot gets its boxes, and is then closed. Their bytes may arrive before that counts
-    // them.
-    DEVICE void add(Corner corner, uint32_t slot, int number) const {
+    // them. All boxes of 16-bit tokens share one of their norm's weights.
+    DEVICE void add(Corner corner, uint32_t slot, int number) {
         if (!HAS_BULK_COPIES && gatherer.gather(feed, corner, slot, number)) return;
-        constexpr Axes MORE = AXES == Axes::LINES ? Axes::LINES : Axes::BYTES;
+        constexpr Axes MORE = TOKENS ? Axes::LINES : Axes::BYTES;
         const Plane &values = feed.values, &more = feed.more;
-        if (HAS_BULK_COPIES && (!GATHERS || (leads() && values.route == Route::TENSOR_MAP)))
-            map_plane<AXES>(values, feed.values_map, corner, slot + number * values.box_bytes,
-                            ring.full(), policy);
-        if (HAS_BULK_COPIES && leads() && more.route == Route::TENSOR_MAP)
-            map_plane<MORE>(more, feed.more_map, corner,
+        const Corner of_more = TOKENS ? Corner{0, 0, corner.chunk} : corner;
+        const int planes = TOKENS && number ? 1 : 2;
+        if (HAS_BULK_COPIES && (!GATHERS || (leads() && values.route == Route::TENSOR_MAP))) {
+            const bool ends = AXES != Axes::BYTES && corner.chunk == feed.end_chunk;
+            map_plane<AXES>(values, ends ? feed.end_map : feed.values_map, corner,
+                            slot + number * values.box_bytes, ring.full(), policy);
+            mapped_bytes += ends ? feed.end_bytes : values.box_bytes;
+        }
+        if (HAS_BULK_COPIES && leads() && more.route == Route::TENSOR_MAP && planes == 2) {
+            map_plane<MORE>(more, feed.more_map, of_more,
                             slot + more.box.at + number * more.box_bytes, ring.full(), policy);
-        if (GATHERS && !is_twin()) gather_box(feed, corner, slot, number);
+            mapped_bytes += more.box_bytes;
+        }
+#pragma unroll 1
+        for (int i = 0; GATHERS && !is_twin() && i < planes; i++)
+            if (const Plane &plane = i ? more : values; plane.route > Route::TENSOR_MAP)
+                gather_plane(plane, i ? of_more : corner, slot, number);
     }
-    DEVICE void close(int boxes) const {
-        if (HAS_BULK_COPIES && leads()) ring.full().arrive_expecting(boxes * feed.mapped_bytes);
+    DEVICE void close() {
+        if (HAS_BULK_COPIES && leads()) ring.full().arrive_expecting(mapped_bytes);
+        mapped_bytes = 0;
         if constexpr (GATHERS) ring.full().await_async_copies(), ring.full().arrive();
         ring.advance();
     }
 
     // With a negative matrix the slot keeps what it held.
-    DEVICE void fill(Corner corner) const {
+    DEVICE void fill(Corner corner) {
         const uint32_t slot = ring.next_empty();
         if (corner.matrix >= 0) add(corner, slot, 0);
-        close(corner.matrix >= 0);
+        close();
     }
 };
 

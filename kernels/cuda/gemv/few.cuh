@@ -1,13 +1,13 @@
-// The kernel for 1 to 16 tokens: one pass over the weights, on every SM. panel.cuh draws its work.
+// The kernel for a few tokens: one pass over the weights, on every SM. panel.cuh draws its work.
 //
 //   warp    8 do the arithmetic, each on one cell of every slot. A warp keeps its chunk of x in
 //           registers while the panel's strips go by. One more warp fills each ring.
-//   lane    4 g + t holds quarter t of the chunk, of rows g and g + 8 and of tokens g and g + 8.
+//   lane    4 g + t holds quarter t of the chunk, of rows g and g + 8 and of token g of every 8.
 //           Weights are the rows of mma.m16n8k16 and tokens its columns.
 //
 // A warp adds each chunk's product to its own sums in shared memory, and at the end of a panel the
 // parts are added in order. That order follows from K and the weights' type alone, so a token's
-// bits do not depend on N, M, L or its place among the tokens.
+// bits do not depend on N, M, L or its place among the tokens, unless the plan allows any order.
 #ifndef DECODED_KERNELS_CUDA_GEMV_FEW_CUH
 #define DECODED_KERNELS_CUDA_GEMV_FEW_CUH
 
@@ -18,60 +18,53 @@ namespace gemv::few {
 constexpr int W_WARP = MATH_WARPS, X_WARP = W_WARP + 1;
 constexpr int MATH_BARRIER = 1, ROUTED_BARRIER = 2;
 
-// Two blocks fit an SM, so that a kernel can fill its ring while the one before it still works. But
-// NVFP4 is widened faster by a `roomy` block, which has the registers to itself.
-constexpr int blocks_of_sm(int groups, bool roomy) {
-    return HAS_WGMMA && groups == 1 && !roomy ? 2 : 1;
-}
-
 DEVICE void await_inputs(const Job &job) {
     if (!job.independent) wait_for_previous_grid();
 }
 
-// Returns once every warp knows the block's matrices. An arithmetic thread reads and checks one id.
-DEVICE void await_routing(const Job &job, Panel &panel, Picked &picked) {
-    const bool listed = job.routing == Routing::PICKS;
-    const bool reads = threadIdx.x < (listed ? job.picks.count : panel.matrices(job));
-    const int pick = (listed ? 0 : panel.l) + threadIdx.x;
-    const int *id = job.picks.address(pick);
+// By the arithmetic threads.
+DEVICE void list_groups(const Job &job, Picked &picked) {
+    Lister lister(job.picks, job.group_shift, picked);
+    named_barrier_sync(MATH_BARRIER, MATH_THREADS);
+    wait_for_previous_grid();
+    lister.read(), lister.mark();
+    named_barrier_sync(MATH_BARRIER, MATH_THREADS);
+    lister.list();
+}
+
+// By all threads.
+template <Form FORM>
+DEVICE void await_ids(const Job &job, const Panel<FORM> &panel, Picked &picked) {
+    const int pick = panel.l + threadIdx.x, *id = job.picks.address(pick);
     pin(id);
     wait_for_previous_grid();
-    const int expert = reads ? job.picks.checked_expert(pick, id) : -1;
-    if (listed) {
-        picked.mark(expert);
-        named_barrier_sync(ROUTED_BARRIER, THREADS);
-        picked.list(expert);
-    } else if (reads) {
-        picked.matrices[threadIdx.x] = expert;
-    }
+    if (threadIdx.x < panel.matrices())
+        picked.matrices[threadIdx.x] = job.picks.checked_expert(pick, id);
+    __syncwarp();
     named_barrier_sync(ROUTED_BARRIER, THREADS);
-    if (!listed) return;
-    const uint32_t all = picked.count * job.cut.strips;
-    panel = Panel(job, picked.count, all / job.cut.blocks, all % job.cut.blocks);
 }
 
 DEVICE bool keeps_x(const Job &job) { return job.shared_x && job.cut.steps == 1; }
 
 // Chips without wgmma may lack the room for 16 tokens, so there each 8 take a slot of x's ring.
-// The first 8 come last, with the norm's weights.
 constexpr bool X_IN_OCTETS = !HAS_WGMMA;
 
 // ---- The feeding warps ----
 
-template <class Filler>
-DEVICE void feed_weights(const Job &job, Panel panel, const Picked &picked, Filler filler) {
+template <class Panel, class Filler>
+DEVICE void feed_weights(const Job &job, Panel panel, Filler filler) {
     const Cut &cut = job.cut;
     const int strip_rows = job.y.tile_columns() << cut.tile_shift();
     int filled = job.early ? 0 : MAX_SLOTS;
     if (!job.early) await_inputs(job);
 #pragma unroll 1
-    for (; !panel.done(); panel.advance(job))
+    for (; !panel.done(); panel.advance())
 #pragma unroll 1
-        for (int chunk = 0; chunk < cut.chunks; chunk += MATH_WARPS) {
-            int l = panel.l, strip = panel.strip, matrix = panel.matrix(job, picked, l);
+        for (int chunk = panel.first_chunk(); chunk < panel.end_chunk(); chunk += MATH_WARPS) {
+            int l = panel.l, strip = panel.strip, matrix = panel.matrix(l);
 #pragma unroll 1
             for (int left = panel.strips; left > 0; left--, strip++) {
-                if (strip == cut.strips) strip = 0, matrix = panel.matrix(job, picked, ++l);
+                if (strip == cut.strips) strip = 0, matrix = panel.matrix(++l);
                 filler.ring.pace(filled);
                 filler.fill({matrix, strip * strip_rows, chunk});
             }
@@ -85,16 +78,23 @@ DEVICE void prefetch_rows(const Plane &plane) {
     if (byte < plane.row_bytes) prefetch_l2(plane.data + row * plane.row_stride + byte);
 }
 
-template <class Filler> DEVICE void feed_tokens(const Job &job, Panel panel, Filler filler) {
+template <class Panel, class Filler>
+DEVICE void feed_tokens(const Job &job, Panel panel, Filler filler) {
+    const Cut &cut = job.cut;
     await_inputs(job);
     if (job.holds_next) start_next_grid();
 #pragma unroll 1
-    for (; !panel.done(); panel.advance(job)) {
+    for (; !panel.done(); panel.advance()) {
 #pragma unroll 1
-        for (int chunk = 0; chunk < job.cut.chunks; chunk += MATH_WARPS) {
-            if (X_IN_OCTETS && job.n > OCTET) filler.fill({panel.l, OCTET, chunk});
-            filler.add({panel.l, 0, chunk}, filler.ring.next_empty(), 0);
-            filler.close(1);
+        for (int chunk = panel.first_chunk(); chunk < panel.end_chunk(); chunk += MATH_WARPS) {
+            if (X_IN_OCTETS && cut.slice > OCTET)
+                filler.fill({panel.l, panel.first_token() + OCTET, chunk});
+            const uint32_t slot = filler.ring.next_empty();
+            uint32_t boxes = panel.boxes();
+#pragma unroll 1
+            for (int number = 0; boxes; boxes &= boxes - 1, number++)
+                filler.add({panel.l, panel.first_token() + __ffs(boxes) - 1, chunk}, slot, number);
+            filler.close();
         }
         if (keeps_x(job)) return;
     }
@@ -102,7 +102,7 @@ template <class Filler> DEVICE void feed_tokens(const Job &job, Panel panel, Fil
 
 // ---- The arithmetic warps ----
 
-template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS> class Multiplier {
+template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS, Form FORM> class Multiplier {
     using W = Quarter<Half, FORMAT>;
     static constexpr int OCTETS = W::OCTETS;
 
@@ -118,9 +118,13 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS> class Multiplier 
         const int g = threadIdx.x % WARP_SIZE / 4, t = threadIdx.x % 4;
 #pragma unroll
         for (int group = 0; group < GROUPS; group++) {
-            const int token = min(group * OCTET + g, job.n - 1) - (X_IN_OCTETS ? group * OCTET : 0);
+            const int token =
+                min(group * OCTET + g, job.cut.slice - 1) - (X_IN_OCTETS ? group * OCTET : 0);
             if constexpr (NVFP4_X)
                 x_places[group] = Row<Half, FORMAT>::place(job.x, part, token);
+            else if constexpr (FORM == Form::LISTED)
+                x_places[group] = {
+                    job.x.values.box.offset(part, 0, t * OCTETS * PIECE_BYTES, token)};
             else
                 x_places[group] = {job.x.values.box.offset(part, token, t * OCTETS * PIECE_BYTES)};
             x_places[group].values = kept(x_places[group].values);
@@ -129,25 +133,30 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS> class Multiplier 
         first_entry = kept(shared_address(&control) + job.cut.sums_at + sums::entry(t, warp, g));
     }
 
-    DEVICE void multiply_panel(int strips, bool has_x) {
+    DEVICE void multiply_panel(const Panel<FORM> &panel, bool has_x) {
         float squares[GROUPS] = {};
-        const uint32_t end = first_entry + strips * job.cut.strip_sums;
+        const int strips = panel.strips, strip_sums = panel.strip_sums();
+        const uint32_t end = first_entry + strips * strip_sums;
+        const int chunks = panel.end_chunk() - panel.first_chunk();
+        const int tokens = FORM == Form::LISTED ? panel.tokens() : job.cut.slice,
+                  tokens_from_mine = tokens - 2 * (threadIdx.x % 4);
         int chunk = part;
 #pragma unroll 1
-        for (; chunk < job.cut.chunks; chunk += MATH_WARPS) {
+        for (; chunk < chunks; chunk += MATH_WARPS) {
             if (!has_x) take_x(squares);
             uint32_t entry = first_entry;
             bool releases_x = !has_x && threadIdx.x % WARP_SIZE == 0;
 #pragma unroll 1
             do {
-                multiply_strip(W(w_ring.next_full(), w_place), entry, chunk < MATH_WARPS);
+                multiply_strip(W(w_ring.next_full(), w_place), entry, chunk < MATH_WARPS,
+                               tokens_from_mine);
                 w_ring.release();
                 x_ring.empty().arrive_if(releases_x);
                 releases_x = false;
-            } while ((entry += job.cut.strip_sums) != end);
+            } while ((entry += strip_sums) != end);
             if (!has_x) x_ring.advance();
         }
-        if (chunk - part < job.cut.chunks) skip_step(strips, has_x);
+        if (chunk - part < chunks) skip_step(strips, has_x);
         if (NVFP4_X || !job.norm.dtype || has_x) return;
         const int g = threadIdx.x % WARP_SIZE / 4, t = threadIdx.x % 4;
 #pragma unroll
@@ -223,9 +232,8 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS> class Multiplier 
     }
 
     // The store depends on all the loads from both rings, whose slots may then be released.
-    DEVICE void multiply_strip(const W &weights, uint32_t entry, bool first) {
+    DEVICE void multiply_strip(const W &weights, uint32_t entry, bool first, int tokens_from_mine) {
         constexpr int GROUP_BYTES = 4 * sums::PAIR_BYTES;
-        const int tokens_from_mine = job.n - 2 * (threadIdx.x % 4);
         float4 earlier[GROUPS] = {}, products[GROUPS];
 #pragma unroll
         for (int group = 0; group < GROUPS; group++)
@@ -252,61 +260,91 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS> class Multiplier 
     uint4 x[GROUPS][OCTETS];
 };
 
-// At the end of a panel a thread finishes one of its columns, for every few pairs of tokens.
-class Finisher {
+// At the end of a panel a thread finishes rows g and g + 8 for a pair of tokens, in every few
+// tiles.
+template <Form FORM> class Finisher {
+    using Panel = few::Panel<FORM>;
+
   public:
-    DEVICE Finisher(const Job &job, const Control &control, const Panel &panel)
-        : job(job), control(control) {
-        const int shift = job.y.gated ? 3 : 4, strip_shift = shift + job.cut.tile_shift();
-        const int number = threadIdx.x & ((1 << job.cut.column_shift) - 1);
-        const int strip = number >> strip_shift, within = number - (strip << strip_shift);
-        if (strip >= panel.strips || 2 * first_pair() >= job.n) return;
-        const int2 at = panel.locate(job, strip);
-        l = at.x, column = (uint32_t(at.y) << strip_shift) + within;
-        if (column >= uint32_t(job.y.columns)) return;
-        entry = shared_address(&control) + job.cut.sums_at + strip * job.cut.strip_sums +
-                sums::entry(first_pair(), within >> shift << job.cut.part_shift, within % 8) +
-                (job.y.gated ? 0 : within & 8);
-        outlet.aim(job.y, l, 2 * first_pair(), column);
+    DEVICE Finisher(const Job &job, Control &control, const Panel &panel)
+        : job(job), control(control), panel(panel), tile(threadIdx.x / 8 >> panel.pair_shift()) {
+        if (tile < tiles() && 2 * pair() < panel.tokens()) aim();
     }
 
-    DEVICE void load_weights(const Panel &panel) {
-        if (!entry) return;
-        const int matrix = panel.matrix(job, control.picked, l);
-        if (matrix >= 0) outlet.load_weights(job.y, matrix, column);
-        parts = matrix >= 0 ? min(MATH_WARPS, job.cut.chunks) : 0;
+    // A thread fetches those of two rows, for whoever finishes them.
+    DEVICE void load_factors() {
+        const bool fetches = threadIdx.x / 8 < tiles();
+        factors_to =
+            kept(fetches ? address(job.cut.factors_at) + threadIdx.x * sizeof(Factors) : 0);
+        if (!fetches || !(job.y.alpha.data || job.y.bias.data)) return;
+        const Place at = locate(threadIdx.x / 8);
+        const int matrix = panel.matrix(at.l);
+        if (matrix >= 0 && at.column < job.y.columns)
+            factors = gemv::load_factors(job.y, matrix, at.column);
     }
+    // With a barrier between this and `finish`.
+    DEVICE void share_factors() const { store_shared_16_if(factors_to, factors_to, factors); }
 
     DEVICE void load_residual() {
-        if (entry) load_residual(first_pair());
+        outlet.load_residual(job.y, place.l, first_token(), place.column);
     }
 
     DEVICE void finish(float gain) {
+        if constexpr (Panel::PAIRS)
+            if (panel.is_paired()) cluster_wait();
         if (!entry) return;
-        const int pair_step = MATH_THREADS >> job.cut.column_shift;
+        const float2 scales = job.norm.dtype ? inverse_rms(pair(), gain) : float2{gain, gain};
 #pragma unroll 1
-        for (int pair = first_pair();;) {
-            const float2 scales =
-                job.norm.dtype && parts ? inverse_rms(pair, gain) : float2{gain, gain};
-            float2 values = outlet.weigh(0, sums::total(entry, parts), scales);
-            if (job.y.gated) {
-                const float2 ups =
-                    outlet.weigh(1, sums::total(entry + sizeof(float2), parts), scales);
-                values = {swiglu(values.x, ups.x), swiglu(values.y, ups.y)};
-            }
-            outlet.store(job.y, values, 2 * pair + 1 < job.n);
-            if (2 * (pair + pair_step) >= job.n) return;
-            entry = sums::of_later_pair(entry, pair, pair_step);
-            pair += pair_step;
-            outlet.skip_tokens(job.y, 2 * pair_step);
-            load_residual(pair);
+        for (int letter = threadIdx.x;; letter += MATH_THREADS) {
+            float4 total = sums::total(entry, parts);
+            const float4 own = sums::load(address(job.cut.factors_at) +
+                                          (tile * 8 + threadIdx.x % 8) * sizeof(Factors));
+            if constexpr (Panel::PAIRS)
+                if (panel.is_paired()) exchange(total, letter);
+            outlet.store(job.y, total, parts ? scales : float2{}, own);
+            tile += PANEL_TILES >> panel.pair_shift();
+            if (tile >= tiles()) return;
+            aim(), load_residual();
         }
     }
 
   private:
-    DEVICE int first_pair() const { return threadIdx.x >> job.cut.column_shift; }
-    DEVICE void load_residual(int pair) {
-        outlet.load_residual(job.y, l, 2 * pair, column, 2 * pair + 1 < job.n);
+    struct Place {
+        int l;
+        uint32_t column;
+    };
+
+    DEVICE uint32_t address(int at) const { return shared_address(&control) + at; }
+    DEVICE int tiles() const { return panel.strips << job.cut.tile_shift(); }
+    DEVICE int pair() const { return threadIdx.x / 8 & ((1 << panel.pair_shift()) - 1); }
+    DEVICE int first_token() const { return panel.first_token() + 2 * pair(); }
+
+    DEVICE Place locate(int of_panel) const {
+        const int shift = job.cut.tile_shift();
+        const int2 at = panel.locate(of_panel >> shift);
+        const uint32_t of_matrix = (uint32_t(at.y) << shift) + (of_panel & ((1 << shift) - 1));
+        return {at.x, of_matrix * job.y.tile_columns() + threadIdx.x % 8};
+    }
+
+    DEVICE void aim() {
+        place = locate(tile);
+        entry = address(job.cut.sums_at) + (tile >> job.cut.tile_shift()) * panel.strip_sums() +
+                sums::entry(pair(), (tile << job.cut.part_shift) % MATH_WARPS, threadIdx.x % 8);
+        parts = Panel::LISTED || panel.matrix(place.l) >= 0 ? min(MATH_WARPS, job.cut.chunks) : 0;
+        const bool stores = place.column < uint32_t(job.y.columns) && !panel.sends();
+        outlet.aim(job.y, place.l, first_token(), place.column,
+                   stores ? panel.tokens() - 2 * pair() : 0,
+                   Panel::LISTED ? uint64_t{place.column >> job.box_shift} * job.box_gap : 0);
+    }
+
+    DEVICE void exchange(float4 &total, int letter) const {
+        const float4 *inbox =
+            reinterpret_cast<const float4 *>(reinterpret_cast<char *>(&control) + job.cut.inbox_at);
+        if (panel.sends())
+            return store_async(address_in_block(inbox + letter, 0), total,
+                               address_in_block(&control.inbox_full, 0));
+        control.inbox_full.wait(0);
+        total = sums::plus(total, inbox[letter]);
     }
 
     DEVICE float2 inverse_rms(int pair, float gain) const {
@@ -318,65 +356,84 @@ class Finisher {
     }
 
     const Job &job;
-    const Control &control;
-    uint32_t entry = 0; // 0 if the thread has no output
-    uint32_t column = 0;
-    int l = 0;
-    int parts = 0; // none if its outputs are zeros
+    Control &control;
+    const Panel &panel;
+    int tile;
+    Place place = {};
+    uint32_t entry = 0, factors_to = 0; // each 0 if the thread has no such work
+    int parts = 0;                      // none if its outputs are zeros
+    Factors factors = {1, 1, 0, 0};
     Outlet outlet;
 };
 
-template <class Multiplier>
-DEVICE void multiply_block(const Job &job, Panel panel, Control &control, int warp) {
-    if (warp == MATH_WARPS - 1 && job.shared_x && !job.early && job.cut.steps > 2)
-        prefetch_rows(job.x.values);
-    Multiplier multiplier(job, control, warp);
-    if (job.routing != Routing::NONE) await_routing(job, panel, control.picked);
+template <class Multiplier, Form FORM>
+DEVICE void multiply_block(const Job &job, Multiplier multiplier, Panel<FORM> panel,
+                           Control &control) {
 #pragma unroll 1
     for (bool first = true; !panel.done(); first = false) {
-        Finisher finisher(job, control, panel);
+        Finisher<FORM> finisher(job, control, panel);
         if (first && !job.early) await_inputs(job);
-        finisher.load_weights(panel);
+        finisher.load_factors();
         if (first && job.early) await_inputs(job);
         finisher.load_residual();
-        multiplier.multiply_panel(panel.strips, !first && keeps_x(job));
+        multiplier.multiply_panel(panel, FORM != Form::LISTED && !first && keeps_x(job));
+        finisher.share_factors();
         named_barrier_sync(MATH_BARRIER, MATH_THREADS);
         finisher.finish(Multiplier::GAIN);
-        panel.advance(job);
+        panel.advance();
         if (!panel.done()) named_barrier_sync(MATH_BARRIER, MATH_THREADS);
     }
 }
 
-// GROUPS is N / 8, rounded up.
-template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS, bool ROOMY = false>
-__global__ void __launch_bounds__(THREADS, blocks_of_sm(GROUPS, ROOMY))
+// Of a pair of blocks, which has one panel. A letter is what a thread finishes at a time.
+DEVICE void open_inbox(int strips, int tokens, Mbarrier &full) {
+    if (threadIdx.x == 0) {
+        full.init(1);
+        full.arrive_expecting(strips * TILE_ROWS / 2 * divide_up(tokens, 2) * sizeof(float4));
+        fence_mbarrier_init();
+    }
+    __syncwarp();
+    cluster_arrive_relaxed();
+}
+
+// GROUPS is a slice's tokens / 8, rounded up.
+template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS, Form FORM>
+__global__ void __launch_bounds__(THREADS, FORM == Form::SHARING && HAS_WGMMA ? 2 : 1)
     multiply_few(const __grid_constant__ Job job) {
+    constexpr bool LISTED = FORM == Form::LISTED;
     extern __shared__ __align__(BOX_ALIGN) char shared[];
     Control &control = *reinterpret_cast<Control *>(shared);
+    Picked &picked = control.picked();
     const int warp = warp_number();
     if (!job.holds_next) start_next_grid();
     if (warp == W_WARP) job.w.prefetch_maps(), prepare_ring(control.w_barriers, job.w.arrivals());
     if (warp == X_WARP) job.x.prefetch_maps(), prepare_ring(control.x_barriers, job.x.arrivals());
-    control.picked.clear();
-    Panel panel(job, job.l, job.each, job.extra);
-    __syncthreads();
-    if (panel.done() && job.routing != Routing::PICKS) return wait_for_previous_grid();
+    if (LISTED && warp == X_WARP && job.norm.dtype) prefetch_rows(job.x.more);
+    if (LISTED && warp < MATH_WARPS) list_groups(job, picked);
+    if (LISTED) __syncthreads();
+    const Panel<FORM> panel(job, picked);
+    if constexpr (!LISTED) {
+        __syncthreads();
+        if (panel.done()) return wait_for_previous_grid();
+        if constexpr (Panel<FORM>::PAIRS)
+            if (panel.is_paired()) open_inbox(panel.strips, panel.tokens(), control.inbox_full);
+        if (job.routing == Routing::IDS) await_ids(job, panel, picked);
+    }
     if (warp < MATH_WARPS) {
-        multiply_block<Multiplier<Half, FORMAT, NVFP4_X, GROUPS>>(job, panel, control, warp);
+        if (warp == MATH_WARPS - 1 && job.shared_x && !job.early && job.cut.steps > 2)
+            prefetch_rows(job.x.values);
+        multiply_block(job, Multiplier<Half, FORMAT, NVFP4_X, GROUPS, FORM>(job, control, warp),
+                       panel, control);
         return wait_for_previous_grid(); // so that the kernels of a stream end in order
     }
-    if (warp == W_WARP) {
-        const Slots ring(job.cut.w_ring, control.w_barriers, shared);
-        if (job.routing != Routing::NONE) await_routing(job, panel, control.picked);
-        return with_filler<Axes::CHUNKS>(job.w, ring, evict_first_policy(), [&](auto filler) {
-            feed_weights(job, panel, control.picked, filler);
-        });
-    }
-    const Slots ring(job.cut.x_ring, control.x_barriers, shared);
-    if (job.norm.dtype) prefetch_rows(job.x.more);
-    if (job.routing != Routing::NONE) await_routing(job, panel, control.picked);
+    if (warp == W_WARP)
+        return with_filler<Axes::CHUNKS>(job.w, Slots(job.cut.w_ring, control.w_barriers, shared),
+                                         evict_first_policy(),
+                                         [&](auto filler) { feed_weights(job, panel, filler); });
+    if (!LISTED && job.norm.dtype) prefetch_rows(job.x.more);
     with_filler<NVFP4_X ? Axes::CHUNKS : Axes::LINES>(
-        job.x, ring, evict_normal_policy(), [&](auto filler) { feed_tokens(job, panel, filler); });
+        job.x, Slots(job.cut.x_ring, control.x_barriers, shared), evict_normal_policy(),
+        [&](auto filler) { feed_tokens(job, panel, filler); });
 }
 
 } // namespace gemv::few

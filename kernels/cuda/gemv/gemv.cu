@@ -1,5 +1,5 @@
-// gemv, fp8_gemv and nvfp4_gemv. Up to 16 tokens take one kernel. More are packed first, a part of
-// the call at a time so that the workspace stays small.
+// gemv, fp8_gemv and nvfp4_gemv. A few tokens take one kernel. More are packed first, a part of the
+// call at a time so that the workspace stays small.
 #include "kernels/cuda/gemv/products.cuh"
 #include "kernels/gpu/ops.h"
 
@@ -29,11 +29,15 @@ Picks ids_of(const gemv_args &args, uint64_t *fault) {
     return {args.expert_ids, {}, s.l, s.l, s.experts, GEMV_EXPERT_IDS, fault};
 }
 
-bool may_start_early(const gemv_args &args, const op_context *context) {
+bool has_constant_weights(const gemv_args &args, const op_context *context) {
     const uint32_t needed = 1U << GEMV_W | (args.w_scale.data ? 1U << GEMV_W_SCALE : 0) |
                             (args.alpha.data ? 1U << GEMV_ALPHA : 0) |
                             (args.bias.data ? 1U << GEMV_BIAS : 0);
     return !args.shape.routed && (context->constants & needed) == needed;
+}
+
+bool may_start_early(const gemv_args &args, const op_context *context) {
+    return has_constant_weights(args, context);
 }
 
 // ---- A single token ----
@@ -63,7 +67,7 @@ few::Routing routing_of(const gemv_shape &shape) {
     return shape.routed ? few::Routing::IDS : few::Routing::NONE;
 }
 
-// Of a call in a pair: see few::Cuts.
+// Of a call beside others: see few::Cuts.
 struct Role {
     bool follows = false, independent = false;
 };
@@ -72,63 +76,36 @@ dcd_code launch_few(const few::Cuts &cuts, const gemv_args &args, const op_conte
                     dcd_error *error, Role role = {}) {
     const Product product = product_of(args.shape);
     const bool early = may_start_early(args, context);
-    const few::Cut &cut = early ? cuts.beside : cuts.alone;
-    const few::Job job = {weights_of(args, few::weight_slot(product, cut)),
-                          describe_tokens(product, shape_tokens(product, 1 << cut.part_shift),
-                                          args.x, product.normed ? args.norm_weight : args.x_scale,
-                                          args.shape.blocked),
-                          cut,
-                          describe_norm(product, args.norm_weight, args.norm_eps, args.norm_offset),
-                          outputs_of(args),
-                          ids_of(args, context->fault),
-                          routing_of(args.shape),
-                          product.l,
-                          product.n,
-                          args.x.stride[0] == 0 && args.x_scale.stride[0] == 0,
-                          early,
-                          role.independent && !role.follows,
-                          role.independent && role.follows};
+    const few::Cut &cut = early && !cuts.widens_long ? cuts.beside : cuts.alone;
+    const few::Job job = {
+        weights_of(args, few::weight_slot(product, cut)),
+        describe_tokens(product, few::token_slot(product, cut, routing_of(args.shape)), args.x,
+                        product.normed ? args.norm_weight : args.x_scale, args.shape.blocked),
+        cut,
+        describe_norm(product, args.norm_weight, args.norm_eps, args.norm_offset),
+        outputs_of(args),
+        ids_of(args, context->fault),
+        routing_of(args.shape),
+        product.l,
+        product.n,
+        args.x.stride[0] == 0 && args.x_scale.stride[0] == 0,
+        early,
+        role.independent && !role.follows,
+        role.independent && role.follows};
     return few::launch(product, job, role.follows ? 0 : cuts.leading_bytes, context->stream, error);
 }
 
-// In a sliced call's cuts, `alone` is of the sixteens and `beside` of the rest.
-// A small matrix is quicker to read again for every 16 tokens than to share out along K. The whole
-// sixteens then count as matrices of one call, and the rest of the tokens make another.
-bool is_sliced(const device_info *device, const gemv_shape &s) {
+// A small matrix is quicker to read again for every slice of the tokens than to share out along K.
+bool is_few(const device_info *device, const gemv_shape &s) {
+    if (s.n <= few::MOST_TOKENS) return true;
     const Product p = product_of(s);
-    const int64_t cells = int64_t{p.tiles()} * p.chunks() * divide_up(s.n, few::MOST_TOKENS);
-    return s.l == 1 && !s.routed &&
-           cells <= (s.w_dtype == DCD_E2M1   ? 10
-                     : s.w_dtype == DCD_E4M3 ? 18
-                                             : 34) *
-                        MATH_WARPS * device->processors;
-}
-
-gemv_shape sixteens_of(gemv_shape shape) {
-    shape.l = shape.n / few::MOST_TOKENS;
-    shape.n = few::MOST_TOKENS;
-    return shape;
-}
-
-gemv_shape rest_of(gemv_shape shape) {
-    shape.n %= few::MOST_TOKENS;
-    return shape;
-}
-
-dcd_code launch_sliced(few::Cuts cuts, const gemv_args &args, const op_context *context,
-                       dcd_error *error) {
-    gemv_args sixteens = args, rest = args;
-    sixteens.shape = sixteens_of(args.shape);
-    rest.shape = rest_of(args.shape);
-    for (operand *tensor : {&sixteens.x, &sixteens.residual, &sixteens.out})
-        tensor->stride[0] = few::MOST_TOKENS * tensor->stride[1];
-    for (operand *tensor : {&rest.x, &rest.residual, &rest.out})
-        *tensor = from(*tensor, 1, args.shape.n - rest.shape.n);
-    const few::Cut rest_cut = cuts.beside;
-    cuts.beside = cuts.alone;
-    TRY(launch_few(cuts, sixteens, context, error));
-    cuts.beside = cuts.alone = rest_cut;
-    return rest.shape.n ? launch_few(cuts, rest, context, error) : DCD_OK;
+    const int64_t passes = int64_t{s.l} * divide_up(s.n, few::MOST_TOKENS);
+    const int slots = s.w_dtype == DCD_E2M1         ? 10
+                      : s.w_dtype == DCD_E4M3       ? 18
+                      : s.n <= few::widest_slice(p) ? 80
+                                                    : 34;
+    return !s.routed && passes <= device->processors &&
+           passes * p.tiles() * p.chunks() <= slots * MATH_WARPS * device->processors;
 }
 
 // ---- Many tokens ----
@@ -218,16 +195,9 @@ dcd_code plan(const device_info *device, const op_shape *op, op_plan *plan, dcd_
     Choice choice = {};
     Workspace workspace;
     TRY(single::plan(device, product_of(shape), &choice.card, error));
-    if (shape.n <= few::MOST_TOKENS) {
-        TRY(few::plan(device, product_of(shape), routing_of(shape), &choice.few, error));
-    } else if (is_sliced(device, shape)) {
-        if (shape.n % few::MOST_TOKENS)
-            TRY(few::plan(device, product_of(rest_of(shape)), few::Routing::NONE, &choice.few,
-                          error));
-        const few::Cut rest = choice.few.alone;
-        TRY(few::plan(device, product_of(sixteens_of(shape)), few::Routing::NONE, &choice.few,
-                      error));
-        choice.few.beside = rest;
+    if (is_few(device, shape)) {
+        TRY(few::plan(device, product_of(shape), routing_of(shape),
+                      gemv_is_fused(&shape) || shape.n > few::MOST_TOKENS, &choice.few, error));
     } else {
         many::Job job = {};
         TRY(prepare_kernel(pack, device, error));
@@ -248,8 +218,7 @@ dcd_code launch(const op_plan *plan, const op_args *op, const op_context *contex
     grid.leads = context->constants;
     if (describe_single(args, context, grid.launch.job) && single::cut(choice.card, grid))
         return single::launch(choice.card, grid, context->stream, error);
-    if (args.shape.n <= few::MOST_TOKENS) return launch_few(choice.few, args, context, error);
-    if (!choice.many.blocks) return launch_sliced(choice.few, args, context, error);
+    if (!choice.many.blocks) return launch_few(choice.few, args, context, error);
     const Product part = largest_part(args.shape);
     for (int l = 0; l < args.shape.l; l += part.l)
         for (int token = 0; token < args.shape.n; token += part.n)
@@ -284,7 +253,8 @@ dcd_code join_singles(const planned_call *calls, single::Grid (&grids)[2], int *
 
 bool fits_a_pair(const planned_call &call) {
     const gemv_args &args = call.checked.args.gemv;
-    return args.shape.n <= OCTET && load_choice<Choice>(&call.plan).few.leading_bytes &&
+    const few::Cuts cuts = load_choice<Choice>(&call.plan).few;
+    return args.shape.n <= OCTET && cuts.leading_bytes && !cuts.beside.paired &&
            may_start_early(args, &call.context);
 }
 

@@ -50,63 +50,78 @@ DEVICE void store_value(dcd_dtype dtype, char *row, uint32_t column, float value
             dtype == DCD_F16 ? pack_pair<__half>(value, 0) : pack_pair<__nv_bfloat16>(value, 0);
 }
 
-// One output column's way out, for two neighbouring tokens. It is set up while the block waits for
+// What a lane's two rows, g and g + 8 of a tile, are multiplied by and what is added to them.
+using Factors = float4; // their alphas, and then their biases
+
+DEVICE Factors load_factors(const Outputs &y, int matrix, uint32_t column) {
+    const uint32_t second = y.has_second_row(column) ? y.second_row(column) : column;
+    Factors factors = {y.load_alpha(matrix, column), y.load_alpha(matrix, second)};
+    if (y.bias.data)
+        factors.z = y.load_bias(matrix, column).widen(y.bias.dtype),
+        factors.w = y.load_bias(matrix, second).widen(y.bias.dtype);
+    return factors;
+}
+
+// The way out for those two rows of two neighbouring tokens. It is set up while the block waits for
 // its first slot, since what is left then lies on the path from one kernel to the next.
 class Outlet {
   public:
-    DEVICE void aim(const Outputs &y, int l, int token, uint32_t column) {
+    // Of the `tokens` that there are from `token` on, it takes two at most.
+    DEVICE void aim(const Outputs &y, int l, int token, uint32_t column, int tokens,
+                    uint64_t skipped_bytes = 0) {
         const uint32_t place = y.arranged ? Order(y.next).place_of_value(column) : column;
-        to = token_row(y.out, l, token) + uint64_t{place} * (y.out.dtype == DCD_F32 ? 4 : 2);
+        to = token_row(y.out, l, token) + uint64_t{place} * (y.out.dtype == DCD_F32 ? 4 : 2) +
+             skipped_bytes;
         pin(to);
+        present = (tokens > 1 ? 3 : tokens > 0) * (!y.gated && y.has_second_row(column) ? 5 : 1);
     }
 
-    DEVICE void load_weights(const Outputs &y, int matrix, uint32_t column) {
-        if (y.alpha.data) {
-            const char *first = y.alpha.data + matrix * y.alpha.stride[0];
-            alpha[0] = load_once<float>(first + column * y.alpha.stride[1]);
-            if (y.gated)
-                alpha[1] = load_once<float>(first + (column + y.columns) * y.alpha.stride[1]);
-        }
-        if (!y.bias.data) return;
-        bias[0] = y.load_bias(matrix, column).widen(y.bias.dtype);
-        if (y.gated) bias[1] = y.load_bias(matrix, column + y.columns).widen(y.bias.dtype);
-    }
-
-    DEVICE void load_residual(const Outputs &y, int l, int token, uint32_t column, bool both) {
-        if (!y.residual.data) return;
+    DEVICE void load_residual(const Outputs &y, int l, int token, uint32_t column) {
+        if (!y.residual.data || !present) return;
         const char *row = token_row(y.residual, l, token);
-        const RawFloat first = RawFloat::load(y.residual.dtype, row, column);
-        const RawFloat second =
-            RawFloat::load(y.residual.dtype, both ? row + y.residual.stride[1] : row, column);
-        residual = {first.widen(y.residual.dtype), second.widen(y.residual.dtype)};
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            residual[i] = RawFloat::load(y.residual.dtype,
+                                         present & i % 2 * 2 ? row + y.residual.stride[1] : row,
+                                         present & i / 2 * 4 ? column + TILE_ROWS / 2 : column);
     }
 
-    DEVICE void skip_tokens(const Outputs &y, int count) { to += count * y.out.stride[1]; }
-
-    // `scales` multiply each token's sums. Run 1 is the up row of a gated matrix.
-    DEVICE float2 weigh(int run, float2 sums, float2 scales) const {
-        return {fmaf(sums.x * scales.x, alpha[run], bias[run]),
-                fmaf(sums.y * scales.y, alpha[run], bias[run])};
-    }
-
-    DEVICE void store(const Outputs &y, float2 values, bool both) const {
-        values = {__fadd_rn(values.x, residual.x), __fadd_rn(values.y, residual.y)};
-        char *next = to + y.out.stride[1];
-        if (y.out.dtype == DCD_F32) {
-            *reinterpret_cast<float *>(to) = values.x;
-            if (both) *reinterpret_cast<float *>(next) = values.y;
-            return;
+    // `sums` are as mma leaves them, and `scales` multiply each token's.
+    DEVICE void store(const Outputs &y, float4 sums, float2 scales, Factors f) const {
+        float values[] = {fmaf(sums.x * scales.x, f.x, f.z), fmaf(sums.y * scales.y, f.x, f.z),
+                          fmaf(sums.z * scales.x, f.y, f.w), fmaf(sums.w * scales.y, f.y, f.w)};
+        float added[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) added[i] = residual[i].widen(y.residual.dtype), pin(added[i]);
+        if (y.gated)
+            values[0] = swiglu(values[0], values[2]), values[1] = swiglu(values[1], values[3]);
+#pragma unroll
+        for (int i = 0; i < 4; i++) values[i] = __fadd_rn(values[i], added[i]);
+        if (y.out.dtype == DCD_F32) return put(y, values);
+        uint16_t halves[4];
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+            const uint32_t pair = y.out.dtype == DCD_F16
+                                      ? pack_pair<__half>(values[i], values[i + 1])
+                                      : pack_pair<__nv_bfloat16>(values[i], values[i + 1]);
+            halves[i] = pair, halves[i + 1] = pair >> 16;
         }
-        const uint32_t pair = y.out.dtype == DCD_F16 ? pack_pair<__half>(values.x, values.y)
-                                                     : pack_pair<__nv_bfloat16>(values.x, values.y);
-        *reinterpret_cast<uint16_t *>(to) = pair;
-        if (both) *reinterpret_cast<uint16_t *>(next) = pair >> 16;
+        put(y, halves);
     }
 
   private:
+    template <class T> DEVICE void put(const Outputs &y, const T (&values)[4]) const {
+        T *const first = reinterpret_cast<T *>(to), *const second =
+                                                        reinterpret_cast<T *>(to + y.out.stride[1]);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            store_global_if(present >> i & 1, (i % 2 ? second : first) + i / 2 * TILE_ROWS / 2,
+                            values[i]);
+    }
+
     char *to = nullptr;
-    float alpha[2] = {1, 1}, bias[2] = {};
-    float2 residual = {};
+    uint32_t present = 0; // a bit for each of the four
+    RawFloat residual[4] = {};
 };
 
 // A strip's sums in shared memory: [pair of tokens][warp][g]. An entry is a lane's accumulator:
@@ -120,23 +135,19 @@ DEVICE uint32_t entry(int pair, int warp, int g) {
     return pair * PAIR_BYTES + warp * WARP_BYTES + (g ^ pair % 4 * 2) * ENTRY_BYTES;
 }
 
-DEVICE uint32_t of_later_pair(uint32_t entry, int pair, int later) {
-    return (entry + later * PAIR_BYTES) ^ (pair ^ (pair + later)) % 4 * 2 * ENTRY_BYTES;
-}
-
 DEVICE float4 load(uint32_t entry) {
     const uint4 bits = load_shared_16(entry);
     return {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
             __uint_as_float(bits.w)};
 }
 
-// Of one row, over `parts` neighbouring warps, in the order that single.cuh has too.
-DEVICE float2 total(uint32_t first, int parts) {
+DEVICE float4 plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+// Over `parts` neighbouring warps, in the order that single/ has too.
+DEVICE float4 total(uint32_t first, int parts) {
     const auto term = [&](int part) {
-        const uint2 bits = part < parts ? load_shared_8(first + part * WARP_BYTES) : uint2{};
-        return float2{__uint_as_float(bits.x), __uint_as_float(bits.y)};
+        return part < parts ? load(first + part * WARP_BYTES) : float4{};
     };
-    const auto plus = [](float2 a, float2 b) { return float2{a.x + b.x, a.y + b.y}; };
     return plus(plus(plus(term(0), term(1)), plus(term(2), term(3))),
                 plus(plus(term(4), term(5)), plus(term(6), term(7))));
 }

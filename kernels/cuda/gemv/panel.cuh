@@ -20,13 +20,23 @@
 
 namespace gemv::few {
 
-constexpr int MOST_TOKENS = 16;
+constexpr int MOST_TOKENS = 16, MOST_SLICE = 32;
+
+// A thread fetches the factors of two rows of a panel.
+constexpr int PANEL_TILES = MATH_THREADS / (TILE_ROWS / 2);
 
 // Which matrix l is.
 enum class Routing : int {
     NONE,  // matrix l
     IDS,   // the one that id l names
-    PICKS, // the l-th distinct expert of the picks, so L is known only on the device
+    PICKS, // that of group l of the picks, so L and its tokens are known only on the device
+};
+
+// Of a kernel. Most calls are short, and would notice even the test for a feature that they lack.
+enum class Form {
+    SHARING, // two blocks fit an SM, so one kernel can fill its ring while another still works
+    ROOMY,   // a block has the registers to itself, and there may be slices and pairs
+    LISTED,  // for Routing::PICKS
 };
 
 // How a call is cut up, and where the pieces lie in shared memory.
@@ -34,11 +44,16 @@ struct Cut {
     int part_shift, chunks, steps; // of a row
     int strips;                    // of a matrix
     int panel_strips;
-    int column_shift; // a panel has at most 2^column_shift output columns
-    int blocks;
-    bool roomy; // see blocks_of_sm
+    int blocks;     // of a row of the grid
+    int slice;      // the tokens of a block. Row y of the grid takes slice y of them
+    int pair_shift; // of a slice: see Panel
+    int strip_sums; // bytes
+    // 1 if two blocks share each run. The second takes the chunks from `middle` on, and sends its
+    // sums to the first. Otherwise `middle` is the end.
+    int paired, middle;
+    bool roomy; // see Form
     RingShape w_ring, x_ring;
-    int sums_at, strip_sums, shared_bytes;
+    int sums_at, factors_at, inbox_at, shared_bytes;
 
     __host__ __device__ int tile_shift() const { return 3 - part_shift; }
 };
@@ -56,61 +71,105 @@ struct Job {
     bool holds_next;  // the next kernel may start only once the previous one has ended
     bool independent; // of the previous kernel, which holds this one back in that way
     int each, extra;  // see Panel
+    int runs_of_l;    // if not 0, those two are of one matrix, which has so many runs
+    // With Routing::PICKS. So many bytes of a token's outputs are skipped after each box of them.
+    int group_shift, box_shift, box_gap;
 };
 
-// The start of shared memory.
+// The start of shared memory. With routing, Picked follows.
 struct alignas(BOX_ALIGN) Control {
     Barriers w_barriers, x_barriers;
-    float squares[MOST_TOKENS / 2][MATH_WARPS][2]; // by pair of tokens
-    Picked picked;
+    float squares[MOST_SLICE / 2][MATH_WARPS][2]; // by pair of tokens
+    Mbarrier inbox_full;
+
+    DEVICE Picked &picked() { return *reinterpret_cast<Picked *>(this + 1); }
 };
 
 // Walks over the block's panels. Every warp has its own.
-class Panel {
+template <Form FORM> class Panel {
   public:
-    int l, strip, strips; // where it starts, and how many it has
+    static constexpr bool LISTED = FORM == Form::LISTED, PAIRS = HAS_WGMMA && FORM == Form::ROOMY;
 
-    // Every block has `each` strips, and the first `extra` have one more.
-    DEVICE Panel(const Job &job, int matrices, int each, int extra) {
-        const uint64_t first = uint64_t{blockIdx.x} * uint32_t(each) + min(int(blockIdx.x), extra);
-        first_l = l = matrices > 1 ? first / uint32_t(job.cut.strips) : 0;
-        strip = uint32_t(first) - uint32_t(l) * job.cut.strips;
-        left = each + (int(blockIdx.x) < extra);
-        measure(job);
+    int l = 0, strip, strips; // where it starts, and how many it has
+
+    // Every run has `each` strips, and the first `extra` have one more.
+    DEVICE Panel(const Job &job, const Picked &picked) : job(job), picked(picked) {
+        const int matrices = LISTED ? picked.count : job.l;
+        const uint32_t all = matrices * uint32_t(job.cut.strips);
+        const uint32_t each = LISTED ? all / job.cut.blocks : job.each,
+                       extra = LISTED ? all % job.cut.blocks : job.extra;
+        const uint32_t run = blockIdx.x >> is_paired();
+        strip = run * each + min(run, extra);
+        left = each + (run < extra);
+        if (!LISTED && matrices > 1 && job.runs_of_l) {
+            const uint32_t within = run % job.runs_of_l;
+            l = run / job.runs_of_l, strip = within * each + min(within, extra);
+            left = l < matrices ? each + (within < extra) : 0;
+        } else if (matrices > 1) {
+            using Count = std::conditional_t<LISTED, uint32_t, uint64_t>;
+            l = (Count{run} * each + min(run, extra)) / uint32_t(job.cut.strips);
+            strip = uint32_t(strip) - uint32_t(l) * job.cut.strips;
+        }
+        first_l = l;
+        measure();
     }
 
     DEVICE bool done() const { return left == 0; }
-    DEVICE int matrices(const Job &job) const {
-        return uint32_t(strip + left - 1) / job.cut.strips + 1;
-    }
+    DEVICE int matrices() const { return uint32_t(strip + left - 1) / job.cut.strips + 1; }
 
     // Negative if its outputs are zeros.
-    DEVICE int matrix(const Job &job, const Picked &picked, int of_l) const {
-        if (job.routing == Routing::NONE) return of_l;
-        return picked.matrices[job.routing == Routing::IDS ? of_l - first_l : of_l];
+    DEVICE int matrix(int of_l) const {
+        if (LISTED) return picked.matrices[of_l];
+        return job.routing == Routing::NONE ? of_l : picked.matrices[of_l - first_l];
+    }
+
+    DEVICE int is_paired() const { return PAIRS ? job.cut.paired : 0; }
+    DEVICE bool sends() const { return blockIdx.x & is_paired(); }
+    DEVICE int first_chunk() const { return sends() ? job.cut.middle : 0; }
+    DEVICE int end_chunk() const { return !PAIRS || sends() ? job.cut.chunks : job.cut.middle; }
+
+    DEVICE int first_token() const { return FORM == Form::ROOMY ? blockIdx.y * job.cut.slice : 0; }
+    // From there on, a bit for the first token of each box of x.
+    DEVICE uint32_t boxes() const { return LISTED ? picked.takers[l] : 1; }
+    DEVICE int tokens() const {
+        if (FORM == Form::ROOMY) return min(job.cut.slice, job.n - first_token());
+        return LISTED ? takers : job.cut.slice;
+    }
+    // There are at most 2^pair_shift pairs of tokens.
+    DEVICE int pair_shift() const { return LISTED ? takers_shift : job.cut.pair_shift; }
+    DEVICE int strip_sums() const {
+        return LISTED ? sums::PAIR_BYTES << takers_shift : job.cut.strip_sums;
     }
 
     // The l and the strip of the panel's strip `number`.
-    DEVICE int2 locate(const Job &job, int number) const {
+    DEVICE int2 locate(int number) const {
         int2 at = {l, strip + number};
 #pragma unroll 1
         for (; at.y >= job.cut.strips; at.y -= job.cut.strips) at.x++;
         return at;
     }
 
-    DEVICE void advance(const Job &job) {
-        const int2 next = locate(job, strips);
+    DEVICE void advance() {
+        const int2 next = locate(strips);
         l = next.x, strip = next.y, left -= strips;
-        measure(job);
+        measure();
     }
 
   private:
-    DEVICE void measure(const Job &job) {
+    // The fewer tokens a group has, the more strips fit the room for sums.
+    DEVICE void measure() {
         strips = min(job.cut.panel_strips, left);
-        if (!job.shared_x) strips = min(strips, job.cut.strips - strip);
+        if (LISTED && left) {
+            takers = __popc(boxes()), takers_shift = 31 - __clz((takers - 1) | 1);
+            const int room = job.cut.panel_strips << (job.cut.pair_shift - takers_shift);
+            strips = min(min(room, PANEL_TILES >> job.cut.tile_shift()), left);
+        }
+        if (LISTED || !job.shared_x) strips = min(strips, job.cut.strips - strip);
     }
 
-    int first_l, left;
+    const Job &job;
+    const Picked &picked;
+    int first_l, left, takers = 0, takers_shift = 0;
 };
 
 } // namespace gemv::few

@@ -16,11 +16,15 @@ namespace few {
 struct Cuts {
     Cut beside, alone;
     int leading_bytes;
+    bool widens_long; // so it is better off alone
 };
-// With Routing::PICKS, L is the most that it can be.
-dcd_code plan(const device_info *device, const Product &product, Routing routing, Cuts *cuts,
-              dcd_error *error);
+// With Routing::PICKS, L is the most that it can be. Unless sums may be added in `any_order`, a
+// token's bits do not depend on its company.
+dcd_code plan(const device_info *device, const Product &product, Routing routing, bool any_order,
+              Cuts *cuts, dcd_error *error);
 SlotShape weight_slot(const Product &product, const Cut &cut);
+SlotShape token_slot(Product product, const Cut &cut, Routing routing);
+int widest_slice(const Product &product);
 // `least_bytes` is Cuts::leading_bytes, or 0 for a follower.
 dcd_code launch(const Product &product, Job job, int least_bytes, backend_stream *stream,
                 dcd_error *error);
