@@ -75,6 +75,7 @@ dcd_code call_list_launch(call_list *list, const launch_site *site, int *failed_
         call->context.stream = site->stream;
         call->context.workspace = workspace_for(site->workspace, &call->plan);
         call->context.fault = site->faults + i;
+        call->context.lone = list->count == 1;
     }
     for (int i = 0, launched; i < list->count; i += launched) {
         const dcd_code code =

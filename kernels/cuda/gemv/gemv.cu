@@ -37,7 +37,7 @@ bool has_constant_weights(const gemv_args &args, const op_context *context) {
 }
 
 bool may_start_early(const gemv_args &args, const op_context *context) {
-    return has_constant_weights(args, context);
+    return !context->lone && has_constant_weights(args, context);
 }
 
 // ---- A single token ----
@@ -70,13 +70,15 @@ few::Routing routing_of(const gemv_shape &shape) {
 // Of a call beside others: see few::Cuts.
 struct Role {
     bool follows = false, independent = false;
+    bool makes_room = false; // for other streams' kernels
 };
 
 dcd_code launch_few(const few::Cuts &cuts, const gemv_args &args, const op_context *context,
                     dcd_error *error, Role role = {}) {
     const Product product = product_of(args.shape);
     const bool early = may_start_early(args, context);
-    const few::Cut &cut = early && !cuts.widens_long ? cuts.beside : cuts.alone;
+    const few::Cut &cut =
+        role.makes_room || (early && !cuts.widens_long) ? cuts.beside : cuts.alone;
     const few::Job job = {
         weights_of(args, few::weight_slot(product, cut)),
         describe_tokens(product, few::token_slot(product, cut, routing_of(args.shape)), args.x,
@@ -214,8 +216,13 @@ dcd_code launch(const op_plan *plan, const op_args *op, const op_context *contex
                 dcd_error *error) {
     const gemv_args &args = op->gemv;
     const Choice choice = load_choice<Choice>(plan);
+    // Several streams' calls on one shared matrix overlap, if each keeps to half of an SM. Only the
+    // plain forms have the same bits in both kernels.
+    if (context->lone && has_constant_weights(args, context) && args.shape.n == 1 &&
+        choice.few.widens_long && !gemv_is_fused(&args.shape))
+        return launch_few(choice.few, args, context, error, {false, false, true});
     single::Grid grid = {};
-    grid.leads = context->constants;
+    grid.leads = context->constants && !context->lone;
     if (describe_single(args, context, grid.launch.job) && single::cut(choice.card, grid))
         return single::launch(choice.card, grid, context->stream, error);
     if (!choice.many.blocks) return launch_few(choice.few, args, context, error);
