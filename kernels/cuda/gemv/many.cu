@@ -51,19 +51,20 @@ double cycles(const device_info *device, const Product &p, const Cut &cut) {
     const double memory =
         double(p.l) * p.tiles() * p.chunks() * TILE_ROWS * LINE_BYTES / DRAM_BYTES;
     const double sharers = divide_up<int64_t>(cut.blocks, tasks) + (cut.blocks % tasks != 0);
-    const double gathering =
-        cut.splits ? 2000 + (sharers + 1) * (300 + tokens * 512 / L2_BYTES) : 0;
+    // The widest sums leave no registers for many loads in flight.
+    const double partial = 300 + tokens * 512 / L2_BYTES * std::max(1.0, tokens / 128.0);
+    const double gathering = cut.splits ? 2000 + (sharers + 1) * partial : 0;
     return std::max(chunks * chunk, memory) + rounds * (300 + 16.0 * tokens) + gathering;
 }
 
-// Shared memory holds Control, the tokens' ring, the weights' ring and each warp's turn.
+// Shared memory holds Control, the tokens' ring, the weights' ring and the turns.
 dcd_code share_memory(const device_info *device, const Product &p, Cut *cut, dcd_error *error) {
     const int w_slot = weight_slot(p).bytes;
     const int x_slot = 2 * cut->group_tokens * batch_values(p.format(), cut->group_tokens);
     const int x_slots_of_chunk = 2 * cut->group_tokens * chunk_values(p.format()) / x_slot;
     const int budget =
         cut->blocks > device->processors ? half_of_shared(device) : device->shared_bytes - 2048;
-    int left = budget - int(sizeof(Control)) - MATH_WARPS * TURN_BYTES;
+    int left = budget - int(sizeof(Control)) - TURNS_BYTES;
     int w_slots = 0, x_slots = 0;
     // The rings grow in turn. Weights come from further away, so theirs reaches further ahead.
     for (;;) {
@@ -79,7 +80,7 @@ dcd_code share_memory(const device_info *device, const Product &p, Cut *cut, dcd
     cut->x_ring = {sizeof(Control), x_slots, x_slot};
     cut->w_ring = {cut->x_ring.at + x_slots * x_slot, w_slots, w_slot};
     cut->turn_at = cut->w_ring.at + w_slots * w_slot;
-    cut->shared_bytes = cut->turn_at + MATH_WARPS * TURN_BYTES;
+    cut->shared_bytes = cut->turn_at + TURNS_BYTES;
     TRY(prepare_feeds(error));
     return prepare_kernel(kernel_for(p, *cut), device, error);
 }
@@ -129,6 +130,7 @@ dcd_code launch(const Product &p, Job job, backend_stream *stream, dcd_error *er
     job.step_bands = step % job.bands;
     job.groups_of_l = divide_up(job.n, job.cut.group_tokens);
     job.aligned = is_aligned(job.y.out) && is_aligned(job.y.residual);
+    job.lean = job.aligned && suits_lean_outlet(job.y);
     job.bare = job.y.out.dtype == DCD_F32 && p.m % TILE_ROWS == 0 && !p.gated && !p.normed &&
                !job.y.bias.data && !job.y.residual.data;
     LaunchShape shape = {

@@ -12,8 +12,8 @@
 #ifndef DECODED_KERNELS_CUDA_GEMV_MANY_CUH
 #define DECODED_KERNELS_CUDA_GEMV_MANY_CUH
 
-#include "kernels/cuda/gemv/outputs.cuh"
 #include "kernels/cuda/gemv/packed.cuh"
+#include "kernels/cuda/gemv/turns.cuh"
 #include "kernels/cuda/parts/copies.cuh"
 #include "kernels/cuda/parts/tiles.cuh"
 
@@ -24,8 +24,6 @@ namespace gemv::many {
 // away.
 constexpr int NARROW_TOKENS = 32, WIDE_TOKENS = 256;
 constexpr int WIDE_THREADS = MATH_THREADS + GROUP_THREADS;
-// A warp finishes 32 tokens at a time, a lane each, through shared memory.
-constexpr int TURN_PITCH = TILE_ROWS + 4, TURN_BYTES = WARP_SIZE * TURN_PITCH * 4;
 
 // Rows of the packed tokens.
 struct Group {
@@ -60,6 +58,7 @@ struct Job {
     bool early;       // the weights may be read while the previous kernel runs
     bool bare;        // `out` is f32, and takes the sums times alpha as they are
     bool aligned;     // the rows of `out` and `residual` are
+    bool lean;        // LeanOutlet can take the outputs
 };
 
 struct alignas(1024) Control {
@@ -191,81 +190,6 @@ template <int BATCH_SLABS, int CHUNK_SLABS> DEVICE void feed_tokens(const Job &j
     finish_runs();
 }
 
-// ---- The outputs ----
-
-DEVICE Octet load_values(const operand &tensor, const char *row, uint32_t column, int count,
-                         bool whole) {
-    Octet octet;
-    if (whole && tensor.dtype != DCD_F32)
-        return Octet::unpack(tensor.dtype, load_once<uint4>(row + 2 * int64_t{column}));
-#pragma unroll
-    for (int i = 0; i < OCTET; i++)
-        octet.value[i] =
-            RawFloat::load(tensor.dtype, row, column + min(i, count - 1)).widen(tensor.dtype);
-    return octet;
-}
-
-DEVICE void store_values(dcd_dtype dtype, char *row, uint32_t column, const Octet &octet, int count,
-                         bool whole) {
-    const float *v = octet.value;
-    if (whole && dtype == DCD_F32) {
-        float4 *to = reinterpret_cast<float4 *>(row + 4 * int64_t{column});
-        to[0] = {v[0], v[1], v[2], v[3]};
-        to[1] = {v[4], v[5], v[6], v[7]};
-    } else if (whole) {
-        *reinterpret_cast<uint4 *>(row + 2 * int64_t{column}) =
-            dtype == DCD_F16 ? octet.pack<__half>() : octet.pack<__nv_bfloat16>();
-    } else {
-#pragma unroll
-        for (int i = 0; i < OCTET; i++)
-            if (i < count) store_value(dtype, row, column + i, v[i]);
-    }
-}
-
-// One token's 16 sums of a tile, which `scale` multiplies.
-DEVICE void finish_token(const Job &job, const Piece &piece, int tile, int token, const float *sums,
-                         float scale) {
-    const Outputs &y = job.y;
-    const uint32_t first_column = uint32_t(tile) * y.tile_columns();
-    const auto biased = [&](int run) {
-        const float4 a = reinterpret_cast<const float4 *>(sums)[2 * run];
-        const float4 b = reinterpret_cast<const float4 *>(sums)[2 * run + 1];
-        Octet octet = {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-#pragma unroll
-        for (float &value : octet.value) value *= scale;
-        if (!y.bias.data || piece.group.matrix < 0) return octet;
-#pragma unroll
-        for (int i = 0; i < OCTET; i++) {
-            const uint32_t column = first_column + i;
-            if (run ? y.has_second_row(column) : column < uint32_t(y.columns))
-                octet.value[i] +=
-                    y.load_bias(piece.group.matrix, run ? y.second_row(column) : column)
-                        .widen(y.bias.dtype);
-        }
-        return octet;
-    };
-#pragma unroll 1
-    for (int run = 0; run < (y.gated ? 1 : 2); run++) {
-        const uint32_t column = first_column + OCTET * run;
-        if (column >= uint32_t(y.columns)) return;
-        const int count = min(y.columns - column, OCTET);
-        const bool whole = job.aligned && count == OCTET;
-        Octet octet = biased(run);
-        if (y.gated) {
-            const Octet up = biased(1);
-#pragma unroll
-            for (int i = 0; i < OCTET; i++) octet.value[i] = swiglu(octet.value[i], up.value[i]);
-        }
-        if (y.residual.data) {
-            const Octet more = load_values(y.residual, token_row(y.residual, piece.l, token),
-                                           column, count, whole);
-#pragma unroll
-            for (int i = 0; i < OCTET; i++) octet.value[i] += more.value[i];
-        }
-        store_values(y.out.dtype, token_row(y.out, piece.l, token), column, octet, count, whole);
-    }
-}
-
 // ---- The arithmetic warps ----
 
 template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
@@ -273,14 +197,18 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
     static constexpr int BATCH_SLABS = batch_values(FORMAT, MOST_TOKENS) / SLAB_VALUES;
     // Block scales change from chunk to chunk, so each chunk has sums of its own first.
     static constexpr bool RESCALED = FORMAT == Format::E4M3_BLOCKS;
+    static constexpr int SLAB_OCTETS = Slab::STEPS / 2, SLABS = W::OCTETS / SLAB_OCTETS;
+    // The tensor cores drain after a stretch of chunks, since ptxas lets no wgmma cross a loop's
+    // end.
+    static constexpr int STRETCH =
+        HAS_WGMMA && MOST_TOKENS > NARROW_TOKENS && !RESCALED && W::TERMS == 1 ? 4 / SLABS : 1;
     static constexpr int TURNS = MOST_TOKENS / WARP_SIZE, SHARERS_AT_ONCE = TURNS > 1 ? 1 : 2;
 
   public:
     DEVICE Worker(const Job &job, char *shared, int warp)
         : job(job), w_ring(job.cut.w_ring, reinterpret_cast<Control *>(shared)->weights, shared),
           x_ring(job.cut.x_ring, reinterpret_cast<Control *>(shared)->tokens, shared),
-          turn(reinterpret_cast<float *>(shared + job.cut.turn_at + warp * TURN_BYTES)), warp(warp),
-          w_place(W::place(job.w, 0, warp)) {}
+          turn(shared + job.cut.turn_at, warp), warp(warp), w_place(W::place(job.w, 0, warp)) {}
 
     DEVICE void run() {
         wait_for_previous_grid();
@@ -307,8 +235,12 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
                 store_bare(piece, column, alphas);
             else if (job.y.arranged)
                 store_arranged(piece, column, alphas, scale);
-            else
+            else if (MOST_TOKENS == NARROW_TOKENS || !job.lean)
                 finish(piece, alphas, scale);
+            else if (job.y.gated)
+                finish_leanly<true>(piece, alphas);
+            else
+                finish_leanly<false>(piece, alphas);
         }
     }
 
@@ -344,59 +276,72 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
     template <int TOKENS> DEVICE void multiply_as(const Piece &piece) {
         if constexpr (TOKENS > 2 * NARROW_TOKENS || TOKENS == NARROW_TOKENS)
             if (piece.group.count <= TOKENS / 2) return multiply_as<TOKENS / 2>(piece);
-        auto &used = reinterpret_cast<float(&)[TOKENS / 2]>(sums);
+        float used[TOKENS / 2] = {};
+        int left = piece.end_chunk - piece.first_chunk;
 #pragma unroll 1
-        for (int chunk = piece.first_chunk; chunk < piece.end_chunk; chunk++) {
-            const W weights(w_ring.next_full(), w_place);
+        for (; STRETCH > 1 && left >= STRETCH; left -= STRETCH)
+            multiply_chunks<STRETCH>(used, true);
+#pragma unroll 1
+        for (; left > 0; left--) {
             if constexpr (RESCALED) {
-                const float upper = weights.upper.block_scale(),
-                            lower = weights.lower.block_scale();
                 float own[TOKENS / 2];
-                multiply_chunk(weights, own, false);
+                const float2 scales = multiply_chunks<1>(own, false);
 #pragma unroll
                 for (int i = 0; i < TOKENS / 2; i++)
-                    used[i] = fmaf(own[i], i & 2 ? lower : upper, used[i]);
+                    used[i] = fmaf(own[i], i & 2 ? scales.y : scales.x, used[i]);
             } else {
-                multiply_chunk(weights, used, true);
+                multiply_chunks<1>(used, true);
             }
-            w_ring.release();
         }
+#pragma unroll
+        for (int i = 0; i < TOKENS / 2; i++) sums[i] = used[i];
     }
 
-    // A slab's weights are widened while the slab before is multiplied.
-    template <int COUNT> DEVICE void multiply_chunk(const W &weights, float (&d)[COUNT], bool add) {
-        constexpr int SLAB_OCTETS = Slab::STEPS / 2, SLABS = W::OCTETS / SLAB_OCTETS;
+    // A slab's weights are loaded and widened while the slab before is multiplied. Gives the last
+    // chunk's block scales.
+    template <int CHUNKS, int COUNT> DEVICE float2 multiply_chunks(float (&d)[COUNT], bool add) {
         Slab::AnyB b = {};
         Mbarrier *used = nullptr;
+        float2 scales;
 #pragma unroll
-        for (int slab = 0; slab < SLABS; slab++) {
-            uint32_t a[W::TERMS][Slab::STEPS][4];
+        for (int chunk = 0; chunk < CHUNKS; chunk++) {
+            if (chunk) w_ring.release();
+            const W weights(w_ring.next_full(), w_place);
+            scales = {weights.upper.block_scale(), weights.lower.block_scale()};
 #pragma unroll
-            for (int term = 0; term < W::TERMS; term++)
+            for (int slab = 0; slab < SLABS; slab++) {
+                uint32_t a[W::TERMS][Slab::STEPS][4];
 #pragma unroll
-                for (int i = 0; i < SLAB_OCTETS; i++)
-                    weights.widen(slab * SLAB_OCTETS + i, term, a[term][2 * i], a[term][2 * i + 1]);
-            const bool new_slot = slab % BATCH_SLABS == 0;
-            b = new_slot ? static_cast<const Slab *>(__cvta_shared_to_generic(x_ring.next_full()))
-                               ->describe_b()
-                         : b + NARROW_TOKENS * SLAB_ROW_BYTES / 16;
-            pin(a);
-            if (slab == 0) pin(d);
-            wgmma_begin();
+                for (int term = 0; term < W::TERMS; term++)
 #pragma unroll
-            for (int term = 0; term < W::TERMS; term++)
+                    for (int i = 0; i < SLAB_OCTETS; i++)
+                        weights.widen(slab * SLAB_OCTETS + i, term, a[term][2 * i],
+                                      a[term][2 * i + 1]);
+                const bool new_slot = slab % BATCH_SLABS == 0, follows = chunk || slab;
+                b = new_slot
+                        ? static_cast<const Slab *>(__cvta_shared_to_generic(x_ring.next_full()))
+                              ->describe_b()
+                        : b + NARROW_TOKENS * SLAB_ROW_BYTES / 16;
+                pin(a);
+                if (!follows) pin(d);
+                wgmma_begin();
 #pragma unroll
-                for (int step = 0; step < Slab::STEPS; step++)
-                    wgmma<Half, Lines::ALONG_K>(d, a[term][step], b + 2 * step,
-                                                add || slab || term || step);
-            wgmma_commit();
-            if (slab) wgmma_wait<1>();
-            if (slab && new_slot) arrive_as_warp(*used);
-            if (new_slot) used = &x_ring.empty(), x_ring.advance();
+                for (int term = 0; term < W::TERMS; term++)
+#pragma unroll
+                    for (int step = 0; step < Slab::STEPS; step++)
+                        wgmma<Half, Lines::ALONG_K>(d, a[term][step], b + 2 * step,
+                                                    add || follows || term || step);
+                wgmma_commit();
+                if (follows) wgmma_wait<1>();
+                if (follows && new_slot) arrive_as_warp(*used);
+                if (new_slot) used = &x_ring.empty(), x_ring.advance();
+            }
         }
         wgmma_wait<0>();
         pin(d);
         arrive_as_warp(*used);
+        w_ring.release();
+        return scales;
     }
 
     DEVICE float4 *partial(int block, bool later) const {
@@ -487,31 +432,45 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
         return load_once<float>(job.x.scales + piece.group.first_row + token);
     }
 
+    DEVICE void put_turn(int start, float2 alphas) const {
+#pragma unroll
+        for (int which = 0; which < TURNS; which++)
+            if (start == which * TURN_TOKENS) turn.put(sums + TILE_ROWS * which, alphas);
+    }
+
     DEVICE void finish(const Piece &piece, float2 alphas, float next_scale) {
-        const int lane = threadIdx.x % WARP_SIZE, g = lane / 4, t = lane % 4;
+        const int lane = threadIdx.x % WARP_SIZE;
 #pragma unroll 1
-        for (int start = 0; start < piece.group.count; start += WARP_SIZE) {
+        for (int start = 0; start < piece.group.count; start += TURN_TOKENS) {
             const float scale = next_scale * W::GAIN;
-            next_scale = load_scale(piece, start + WARP_SIZE);
-#pragma unroll
-            for (int which = 0; which < TURNS; which++) {
-                if (start != which * WARP_SIZE) continue;
-#pragma unroll
-                for (int i = 0; i < 16; i++)
-                    turn[(i / 4 * OCTET + 2 * t + i % 2) * TURN_PITCH + i % 4 / 2 * 8 + g] =
-                        sums[16 * which + i] * (i & 2 ? alphas.y : alphas.x);
-            }
+            next_scale = load_scale(piece, start + TURN_TOKENS);
+            put_turn(start, alphas);
             __syncwarp();
             if (start + lane < piece.group.count)
-                finish_token(job, piece, piece.band * MATH_WARPS + warp,
-                             piece.first_token + start + lane, turn + lane * TURN_PITCH, scale);
+                finish_token(job.y, job.aligned, piece.group.matrix, piece.l,
+                             piece.first_token + start + lane, piece.band * MATH_WARPS + warp, turn,
+                             scale);
             __syncwarp();
+        }
+    }
+
+    // The warps of a task that blocks share may each come last in another block.
+    template <bool GATED> DEVICE void finish_leanly(const Piece &piece, float2 alphas) {
+        const int tile = piece.band * MATH_WARPS + warp;
+        const bool together = piece.whole() && (tile | (TURN_WARPS - 1)) < job.tiles;
+        const bool scaled = job.x.scales && piece.group.matrix >= 0;
+        LeanOutlet<GATED> outlet(job.y, piece.l, piece.first_token, piece.group.count, tile,
+                                 scaled ? job.x.scales + piece.group.first_row : nullptr, together);
+#pragma unroll 1
+        for (int start = 0; start < piece.group.count; start += TURN_TOKENS) {
+            put_turn(start, alphas);
+            outlet.store(turn, W::GAIN);
         }
     }
 
     const Job &job;
     Slots w_ring, x_ring;
-    float *turn;
+    Turn turn;
     int warp;
     typename W::Place w_place;
     float sums[MOST_TOKENS / 2];
