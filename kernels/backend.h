@@ -69,7 +69,7 @@ typedef struct op_context {
      * op's declaration), so a dependent launch may read it before it waits for the previous
      * kernel. Writing, and reading anything else, come after the wait. 0 is always right. */
     uint32_t constants;
-    bool lone; /* the only call of its list, so no kernel precedes it that it could start beside */
+    bool lone; /* the only call of its list, so it has no neighbours but other streams' kernels */
 } op_context;
 
 typedef struct op_kernel {

@@ -45,6 +45,7 @@ dcd_code call_list_plan(call_list *list, planner *plans, int *failed_call, dcd_e
     for (int i = 0; i < list->count; i++) {
         planned_call *call = &list->calls[i];
         if (call->checked.empty) continue;
+        call->context.lone = list->count == 1;
         const dcd_code code = planner_find(plans, &call->checked, &call->plan, error);
         if (code != DCD_OK) {
             *failed_call = i;
@@ -75,7 +76,6 @@ dcd_code call_list_launch(call_list *list, const launch_site *site, int *failed_
         call->context.stream = site->stream;
         call->context.workspace = workspace_for(site->workspace, &call->plan);
         call->context.fault = site->faults + i;
-        call->context.lone = list->count == 1;
     }
     for (int i = 0, launched; i < list->count; i += launched) {
         const dcd_code code =
