@@ -1,4 +1,4 @@
-/* experts: a mixture of SwiGLU feed-forward networks, each read once for all its tokens. */
+/* experts: a mixture of SwiGLU feed-forward networks, each read for many of its tokens at once. */
 #ifndef DECODED_PROTO_OPS_EXPERTS_H
 #define DECODED_PROTO_OPS_EXPERTS_H
 
