@@ -77,8 +77,10 @@ static void explain_no_connection(checkup *c, const dcd_error *cause) {
     if (trouble == EACCES) {
         explain_permissions(c, path);
     } else if (path && cause->code == DCD_DISCONNECTED) {
-        say(c, PROBLEM,
-            trouble ? "there is no socket at %s" : "%s was left by a daemon that is gone", path);
+        struct stat status;
+        const bool left = stat(path, &status) == 0 && S_ISSOCK(status.st_mode);
+        say(c, PROBLEM, left ? "%s was left by a daemon that is gone" : "there is no socket at %s",
+            path);
         say(c, FIX, "start 'decoded' or 'systemctl start decoded@0', or name a daemon with --url");
     } else {
         say(c, PROBLEM, "%s", cause->message);

@@ -258,6 +258,9 @@ def test_doctor_tells_a_live_daemon_from_a_missing_and_a_dead_one(daemon):
     assert "ok       its engine is serving" in ctl(daemon.url, "doctor")
     path = Path(daemon.url.removeprefix("ipc://")).with_name("other")
     assert f"there is no socket at {path}" in ctl(f"ipc://{path}", "doctor", status=1)
+    path.touch()
+    assert f"there is no socket at {path}" in ctl(f"ipc://{path}", "doctor", status=1)
+    path.unlink()
     with socket.socket(socket.AF_UNIX) as stale:
         stale.bind(str(path))
     assert "left by a daemon that is gone" in ctl(f"ipc://{path}", "doctor", status=1)
