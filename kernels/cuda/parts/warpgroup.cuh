@@ -24,13 +24,13 @@ struct Place {
     DEVICE int row(int h) const { return WARP_ROWS * warp + 8 * h + g; }
 };
 
-// A named barrier for one warpgroup that also tells whether any of its threads votes yes.
-DEVICE bool any_in_group(int barrier, bool vote) {
+// A named barrier for a warpgroup, or so many THREADS, that also tells whether any votes yes.
+template <int THREADS = GROUP_THREADS> DEVICE bool any_in_group(int barrier, bool vote) {
     uint32_t any;
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; bar.red.or.pred p, %1, %3, p;"
                  "selp.u32 %0, 1, 0, p; }"
                  : "=r"(any)
-                 : "r"(barrier), "r"(uint32_t{vote}), "n"(GROUP_THREADS)
+                 : "r"(barrier), "r"(uint32_t{vote}), "n"(THREADS)
                  : "memory");
     return any;
 }
