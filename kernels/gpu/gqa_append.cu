@@ -3,6 +3,7 @@
 #include "kernels/gpu/indices.cuh"
 #include "kernels/gpu/rope.cuh"
 #include "kernels/gpu/untyped_fp8.h"
+#include "kernels/gpu/wait.cuh"
 
 namespace gqa_append {
 
@@ -17,15 +18,10 @@ DEVICE char *head_in(const operand &tensor, int token, int head) {
     return tensor.data + token * tensor.stride[0] + head * tensor.stride[1];
 }
 
-DEVICE void store_in_cache(const Call &call, const paged_cache &cache, int slot, int head,
-                           int column, const Octet &octet, float scale) {
+DEVICE char *head_in(const paged_cache &cache, int slot, int head) {
     const operand &rows = cache.kv;
-    char *row = rows.data + slot / cache.page_size * rows.stride[0] +
-                slot % cache.page_size * rows.stride[1] + head * rows.stride[2];
-    if (call.shape.format == KV_FP8)
-        *reinterpret_cast<uint2 *>(row + column) = octet.divided_by(scale).pack_e4m3();
-    else
-        *reinterpret_cast<uint4 *>(row + 2 * column) = octet.pack<__nv_bfloat16>();
+    return rows.data + slot / cache.page_size * rows.stride[0] +
+           slot % cache.page_size * rows.stride[1] + head * rows.stride[2];
 }
 
 template <int COLUMNS>
@@ -51,7 +47,10 @@ static __global__ void __launch_bounds__(THREADS) append(const __grid_constant__
     if (threadIdx.x < call.rotation.pairs)
         turns[threadIdx.x] = turn_of(call.rotation, token, threadIdx.x);
     const char *source = head_in(is_q ? call.q : is_v ? call.v : call.k, token, head) + 2 * column;
-    if (call.early) wait_for_previous_grid();
+    const bool fp8 = !is_q && call.shape.format == KV_FP8;
+    char *target = (is_q ? head_in(call.q_out, token, head) : head_in(cache, slot, head)) +
+                   (fp8 ? column : 2 * column);
+    wait_with_addresses(source, target);
 
     Octet octet = Octet::unpack<__nv_bfloat16>(idle ? uint4{} : load_once<uint4>(source));
     const float mean_square = lane_sum<LANES>(sum_of_squares(octet)) / COLUMNS + call.norm_eps;
@@ -63,13 +62,13 @@ static __global__ void __launch_bounds__(THREADS) append(const __grid_constant__
                    reinterpret_cast<const float *>(&octets[threadIdx.x / LANES * LANES]), column,
                    octet);
 
-    if (is_q)
-        *reinterpret_cast<uint4 *>(head_in(call.q_out, token, head) + 2 * column) =
-            octet.pack<__nv_bfloat16>();
-    else if (slot >= int64_t{cache.pages} * cache.page_size)
-        report_bad_index(call.fault, GQA_APPEND_SLOTS, token, slot);
-    else if (slot >= 0 && !idle)
-        store_in_cache(call, cache, slot, head, column, octet, scale);
+    if (!is_q && slot >= int64_t{cache.pages} * cache.page_size)
+        return report_bad_index(call.fault, GQA_APPEND_SLOTS, token, slot);
+    if (!is_q && (slot < 0 || idle)) return;
+    if (fp8)
+        *reinterpret_cast<uint2 *>(target) = octet.divided_by(scale).pack_e4m3();
+    else
+        *reinterpret_cast<uint4 *>(target) = octet.pack<__nv_bfloat16>();
 }
 
 static auto kernel_for(int columns) {

@@ -4,6 +4,7 @@
 #include "kernels/gpu/indices.cuh"
 #include "kernels/gpu/rope.cuh"
 #include "kernels/gpu/untyped_fp8.h"
+#include "kernels/gpu/wait.cuh"
 
 namespace mla_append {
 
@@ -53,7 +54,7 @@ DEVICE void turn_queries(const Call &call) {
 }
 
 // Waits for the previous kernel, and gives the thread's values: normed, turned and rounded again.
-DEVICE Octet prepare_row(const Call &call) {
+DEVICE Octet prepare_row(const Call &call, char *&target) {
     __shared__ float2 turns[PAIRS];
     __shared__ Octet rope_part[OCTETS - LATENT_OCTETS];
     __shared__ float squares[LATENT_OCTETS / WARP_SIZE];
@@ -64,9 +65,9 @@ DEVICE Octet prepare_row(const Call &call) {
     NormWeights weights = {};
     if (normed) weights.load(call.norm_weight, 8 * thread);
     if (thread < call.rotation.pairs) turns[thread] = turn_of(call.rotation, token, thread);
-    wait_for_previous_grid();
-
     const char *source = call.rows.data + token * call.rows.stride[0] + 16 * thread;
+    wait_with_addresses(source, target);
+
     Octet octet = Octet::unpack(dtype, thread < OCTETS ? load_once<uint4>(source) : uint4{});
     const float of_warp = lane_sum<WARP_SIZE>(sum_of_squares(octet));
     if (thread < LATENT_OCTETS && thread % WARP_SIZE == 0) squares[thread / WARP_SIZE] = of_warp;
@@ -88,7 +89,12 @@ static __global__ void __launch_bounds__(THREADS) append(const __grid_constant__
     if (!call.early) wait_for_previous_grid();
     if (blockIdx.y > 0) return turn_queries(call);
     const int token = blockIdx.x, slot = load_index(call.slots, token);
-    const Octet octet = prepare_row(call);
+    const int page = slot / cache.page_size, offset = slot % cache.page_size;
+    const auto row_in = [&](const operand &tensor) {
+        return tensor.data + page * tensor.stride[0] + offset * tensor.stride[1];
+    };
+    char *row = row_in(cache.kv);
+    const Octet octet = prepare_row(call, row);
     const float fp8_scale = call.shape.format == KV_FP8 ? load_once<float>(cache.scale.data) : 1;
     if (slot < 0) return;
     if (slot >= int64_t{cache.pages} * cache.page_size) {
@@ -96,21 +102,17 @@ static __global__ void __launch_bounds__(THREADS) append(const __grid_constant__
         return;
     }
 
-    const int page = slot / cache.page_size, offset = slot % cache.page_size;
-    const auto row_in = [&](const operand &tensor) {
-        return tensor.data + page * tensor.stride[0] + offset * tensor.stride[1];
-    };
     switch (call.shape.format) {
     case KV_BF16:
-        return store(row_in(cache.kv), threadIdx.x, octet.pack<__nv_bfloat16>());
+        return store(row, threadIdx.x, octet.pack<__nv_bfloat16>());
     case KV_F16:
-        return store(row_in(cache.kv), threadIdx.x, octet.clamped(F16_MAX).pack<__half>());
+        return store(row, threadIdx.x, octet.clamped(F16_MAX).pack<__half>());
     case KV_FP8:
-        return store(row_in(cache.kv), threadIdx.x, octet.divided_by(fp8_scale).pack_e4m3());
+        return store(row, threadIdx.x, octet.divided_by(fp8_scale).pack_e4m3());
     case KV_MXFP4:
-        return write_mxfp4(octet, row_in(cache.kv), row_in(cache.scale));
+        return write_mxfp4(octet, row, row_in(cache.scale));
     case KV_FP8_DS:
-        return write_fp8_ds(octet, row_in(cache.kv));
+        return write_fp8_ds(octet, row);
     }
 }
 

@@ -26,14 +26,16 @@ DEVICE float2 turn_of(const rotation_args &rotation, int token, int pair) {
 DEVICE void turn_octet(const rotation_args &rotation, const float2 *turns, const float *head,
                        int first, Octet &octet) {
     const int pairs = rotation.pairs;
+    if (first >= 2 * pairs) return;
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-        const int column = first + i;
-        if (column >= 2 * pairs) break;
+        const int column = min(first + i, 2 * pairs - 1); // with no branch, the loads overlap
         const bool second = rotation.interleaved ? i % 2 : column >= pairs;
         const int pair = rotation.interleaved ? column / 2 : second ? column - pairs : column;
         const float other = head[rotation.interleaved ? column ^ 1 : second ? pair : pair + pairs];
-        octet.value[i] = octet.value[i] * turns[pair].x + (second ? other : -other) * turns[pair].y;
+        const float turned =
+            octet.value[i] * turns[pair].x + (second ? other : -other) * turns[pair].y;
+        if (first + i < 2 * pairs) octet.value[i] = turned;
     }
 }
 
