@@ -168,9 +168,9 @@ dcd_code plan_decode(const device_info *device, const op_shape *op, op_plan *pla
                      dcd_error *error) {
     const attention_shape &shape = op->gqa_decode;
     Choice choice = {};
-    choice.usual.attention = shape.key_columns == 64    ? describe<64>(shape.format)
-                             : shape.key_columns == 128 ? describe<128>(shape.format)
-                                                        : describe<256>(shape.format);
+    choice.attention = shape.key_columns == 64    ? describe<64>(shape.format)
+                       : shape.key_columns == 128 ? describe<128>(shape.format)
+                                                  : describe<256>(shape.format);
     return finish_plan(device, shape, choice, plan, error);
 }
 

@@ -167,8 +167,31 @@ static void random_batch(trial *t, mla_problem problem, int batch, int longest) 
     free(lengths);
 }
 
+/* At these sizes CUDA takes its narrow blocks of 8 and 24 query rows, and two for each SM. */
+static void own_choices(trial *t, kv_format format) {
+    const char *name = FORMAT_NAMES[format];
+    if (begin(t, LARGE, "mla_decode/%s/own_choice/1x1000", name))
+        check_mla(t, (mla_problem){format, .heads = 20, .lengths = LIST(1000), .own_choice = true});
+    for (int heads = 7; heads <= 23; heads += 16)
+        if (begin(t, LARGE, "mla_decode/%s/own_choice/130x90/h%d", name, heads))
+            random_batch(t, (mla_problem){format, .heads = heads, .own_choice = true}, 130, 90);
+    if (begin(t, LARGE, "mla_decode/%s/own_choice/wide_table", name)) {
+        int32_t lengths[256] = {2000};
+        for (size_t i = 1; i < COUNT_OF(lengths); i++) lengths[i] = (int32_t)(i % 70);
+        check_mla(t, (mla_problem){format, .heads = 11, .lengths = {lengths, COUNT_OF(lengths)},
+                                   .own_choice = true});
+    }
+}
+
 static void large_shapes(trial *t, kv_format format) {
     const char *name = FORMAT_NAMES[format];
+    own_choices(t, format);
+    if (format == KV_BF16 && begin(t, LARGE, "mla_decode/%s/batch_invariant/many_splits", name)) {
+        op_call call = build_mla(t, (mla_problem){format, .heads = 100, .lengths = LIST(6000, 5)});
+        call.options[MLA_BATCH_INVARIANT] = 1;
+        call.options[MLA_NUM_SPLITS] = 64;
+        check(t, &call);
+    }
     if (begin(t, LARGE, "mla_decode/%s/one_long_among_short", name))
         check_mla(t, (mla_problem){format, .lengths = LIST(5, 64, 0, 12000, 1, 300, 17)});
     if (begin(t, LARGE, "mla_decode/%s/batch/300", name))

@@ -109,11 +109,9 @@ DEVICE void prefetch_rows(const Params &p, const Piece &piece) {
     if (row.exists()) bulk_prefetch_l2(row.in(p.cache.kv), p.cache.row_bytes);
 }
 
-// wait_for_previous_grid, start_next_grid and Schedule::open in one, for all threads. A kernel that
-// `waits_later` is spared the wait where the indices are settled.
+// wait_for_previous_grid, start_next_grid and Schedule::open in one, for all threads.
 template <int WINDOW>
-DEVICE void open_with_head_start(const Params &p, Schedule<WINDOW> &schedule, HeadStart &start,
-                                 bool waits_later) {
+DEVICE void open_with_head_start(const Params &p, Schedule<WINDOW> &schedule, HeadStart &start) {
     const bool planner = threadIdx.x == blockDim.x - 1;
     Guess<WINDOW> guess(p);
 #pragma unroll 1
@@ -124,16 +122,14 @@ DEVICE void open_with_head_start(const Params &p, Schedule<WINDOW> &schedule, He
         if (planner) HeadStartCursor<WINDOW>::take_first_step(p, schedule, start);
         __syncthreads();
         if (start.found) prefetch_rows(p, start.piece);
-        if (p.settled && waits_later) return;
         guess.wait();
     } while (!p.settled && guess.failed(guess.read_again(p)));
 }
 
 // How a kernel with warpgroups in different roles begins. Gives the thread's warpgroup.
-template <class Shared>
-DEVICE int open_in_groups(const Params &p, Shared &s, bool waits_later = false) {
+template <class Shared> DEVICE int open_in_groups(const Params &p, Shared &s) {
     if (threadIdx.x == blockDim.x - WARP_SIZE - 1) s.init_barriers();
-    open_with_head_start(p, s.schedule, s.head_start, waits_later);
+    open_with_head_start(p, s.schedule, s.head_start);
     return lane_read(threadIdx.x / GROUP_THREADS, 0);
 }
 

@@ -1,6 +1,6 @@
 // gqa_decode's choice of kernel. kernels/gpu/attention/plan.cuh has the rest of the host side.
-#include "kernels/cuda/attention/plan.cuh"
 #include "kernels/cuda/gqa/kernels.h"
+#include "kernels/gpu/attention/plan.cuh"
 
 namespace gqa {
 
@@ -13,16 +13,22 @@ static dcd_code plan_decode(const device_info *device, const op_shape *op, op_pl
     const AttentionKernel prompts = prompt_kernel(shape.key_columns, fp8);
     const bool many =
         usual_rows(shape) > tokens.block_rows && prompts.shared_bytes <= device->shared_bytes;
-    Choice choice = {{many ? prompts : tokens}};
-    if (!many) { // a second block on each SM only pays once it has rows to read
-        constexpr int FEW_ROWS = 16384; // of all KV heads together
-        choice.quick = choice.usual;
-        choice.quick.attention.blocks_per_processor = 1;
-        choice.few_rows = FEW_ROWS / shape.kv_heads;
-    }
-    return finish_cuda_plan(device, shape, choice, plan, error);
+    return finish_plan(device, shape, {many ? prompts : tokens}, plan, error);
+}
+
+// A second block on each SM only pays once it has rows to read, and later if it takes the merge
+// kernel's room, as with 16 query rows. Half as many blocks need no more workspace.
+static dcd_code launch(const op_plan *plan, const op_args *op, const op_context *context,
+                       dcd_error *error) {
+    const attention_args &args = op->gqa_decode;
+    Choice choice = load_choice<Choice>(plan);
+    const int few_rows =
+        choice.attention.block_rows == 8 ? 20480 : 51200; // of all KV heads together
+    if (likely_rows(args) <= few_rows / args.shape.kv_heads)
+        choice.attention.blocks_per_processor = 1;
+    return launch_choice(choice, op, context, error);
 }
 
 } // namespace gqa
 
-VENDOR_KERNEL(gqa_decode, gqa::plan_decode, attention::launch_decode);
+VENDOR_KERNEL(gqa_decode, gqa::plan_decode, gqa::launch);

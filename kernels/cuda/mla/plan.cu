@@ -1,60 +1,105 @@
 // mla_decode's choice of kernel. kernels/gpu/attention/plan.cuh has the rest of the host side.
-#include "kernels/cuda/attention/plan.cuh"
 #include "kernels/cuda/mla/kernels.h"
+#include "kernels/gpu/attention/plan.cuh"
 #include "kernels/gpu/ops.h"
 
 namespace mla {
 namespace {
 
-AttentionKernel choose_kernel(const mla_decode_shape &shape) {
-    if (!cuda_chip.wgmma) return narrow_kernel(shape);
+// The kernel for the shape, whatever the lengths.
+AttentionKernel usual_kernel(const mla_decode_shape &shape) {
     const int rows = usual_rows(shape);
-    if (shape.format == KV_MXFP4) { // two of its blocks are still faster than one wide one
-        const AttentionKernel few = mxfp4_kernel();
+    if (shape.format == KV_MXFP4 && cuda_chip.wgmma) {
+        const AttentionKernel few = mxfp4_kernel(); // two of its blocks are faster than a wide one
         return rows <= 2 * few.block_rows ? few : wide_kernel(shape, rows);
     }
-    const AttentionKernel narrow = narrow_kernel(shape);
-    if (rows <= narrow.block_rows) return narrow;
+    const AttentionKernel narrow = narrow_kernels(shape.format)[NARROW_16];
+    if (rows <= narrow.block_rows || !cuda_chip.wgmma) return narrow;
     if (shape.format == KV_BF16 || shape.format == KV_F16) return dense_kernel(shape);
     const AttentionKernel wide = wide_kernel(shape, rows);
     return wide.kernel ? wide : narrow;
 }
 
-// Where an SM has no attention block, up to four merge blocks would crowd on it and end late.
-Way way_with(const AttentionKernel &kernel, const device_info *device) {
-    return {
-        kernel, {}, std::max(device->shared_bytes - kernel.shared_bytes - MERGE_SHARED_BYTES, 0)};
+// Microseconds for a call, and for each piece and each 64 cache rows that a block has. They were
+// fitted to the times of each kernel on some 130 shapes, on an H200.
+struct Cost {
+    float call, piece, rows;
+};
+constexpr float PARTIAL_COST = 6.9e-4; // of each query row of a piece that is not whole
+constexpr float MEETING_COST = 1.3;
+
+Cost cost_of(kv_format format, const AttentionKernel &kernel) {
+    const bool plain = format == KV_BF16 || format == KV_F16;
+    if (kernel.blocks_per_processor == 2) return {3.99, 2.44, 2.58};
+    switch (kernel.block_rows) {
+    case 8:
+        return plain ? Cost{4.59, 0.43, 1.82} : Cost{3.42, 1.78, 1.36};
+    case 16:
+        return plain ? Cost{4.45, 1.22, 1.86} : Cost{3.84, 1.94, 1.44};
+    case 24:
+        return plain ? Cost{3.8, 2.49, 2.24} : Cost{4.05, 2.31, 2.09};
+    case 32:
+        return {7, 2.76, 1.67};
+    default:
+        return plain ? Cost{5.53, 3.17, 2.19} : Cost{11.96, 3.63, 2.69};
+    }
 }
 
-// The wide and dense kernels take 2 to 7 us longer to start and end than narrow blocks for the same
-// query rows. They make up for it once each of those blocks has this many cache rows.
-int break_even_rows(const mla_decode_shape &shape) {
-    if (shape.format == KV_BF16 || shape.format == KV_F16) return 280;
-    return usual_rows(shape) <= 32 ? 450 : 900;
+// If all requests are alike.
+float likely_time(const attention_args &args, const AttentionKernel &kernel, int processors) {
+    const mla_decode_shape &shape = args.shape;
+    const Split split = choose_split(shape, kernel, processors);
+    const int64_t passes = count_passes(shape, split), teams = split.teams;
+    const int64_t lists = shape.addressing == KV_TOPK ? shape.tokens : shape.batch;
+    const int64_t units = passes * divide_up(likely_rows(args), lists << split.unit_shift);
+    const bool cut = passes % teams != 0;
+    const int64_t pieces = divide_up(passes, teams) + (cut && teams % passes != 0);
+    const int64_t busy = std::min(teams, units), rows = divide_up(units, teams) << split.unit_shift;
+    const int64_t partials = cut ? busy * std::min(usual_rows(shape), split.team_rows) : 0;
+    const Cost cost = cost_of(shape.format, kernel);
+    return cost.call + cost.piece * pieces + cost.rows * rows / 64 + PARTIAL_COST * partials +
+           (busy > MANY_PIECES * passes ? MEETING_COST : 0);
 }
 
 // A call that says how it is to be split gets its kernel from its shape alone.
-void add_quick_way(const device_info *device, const mla_decode_shape &shape, Choice *choice) {
-    if (shape.format == KV_MXFP4 || shape.batch_invariant || shape.num_splits > 0) return;
-    const AttentionKernel narrow = narrow_kernel(shape);
-    if (narrow.kernel == choice->usual.attention.kernel) return;
-    const int queries = shape.addressing == KV_TOPK ? 1 : divide_up(shape.tokens, shape.batch);
-    choice->quick = way_with(narrow, device);
-    choice->few_rows = break_even_rows(shape) * device->processors /
-                       divide_up(queries * shape.heads, narrow.block_rows);
+Kernels other_kernels(const mla_decode_shape &shape) {
+    return shape.batch_invariant || shape.num_splits > 0 ? Kernels{} : narrow_kernels(shape.format);
 }
 
 dcd_code plan_decode(const device_info *device, const op_shape *op, op_plan *plan,
                      dcd_error *error) {
     const mla_decode_shape &shape = op->mla_decode;
-    Choice choice = {way_with(choose_kernel(shape), device)};
-    add_quick_way(device, shape, &choice);
+    Choice choice = {usual_kernel(shape)};
     // q_fp8=auto never quantises: the kernels widen an e4m3 q again, so the launch would be a loss.
     choice.quantizes_q = shape.q_fp8 == Q_FP8_ALWAYS;
-    return finish_cuda_plan(device, shape, choice, plan, error);
+    return finish_plan(device, shape, choice, plan, error, other_kernels(shape));
+}
+
+// Blocks go wherever there is room, and several on one SM would end late. So the kernels take
+// shared memory that they do not use. In a program, that room is worth more to the kernels around
+// them.
+void keep_blocks_apart(Choice &choice) {
+    int &bytes = choice.attention.shared_bytes;
+    // The larger blocks are kept apart by their registers.
+    if (choice.attention.block_rows == 8) bytes = std::max(bytes, choice.shared_bytes / 2 + 1024);
+    choice.merge_padding = std::max(choice.shared_bytes - bytes - MERGE_SHARED_BYTES, 0);
+}
+
+dcd_code launch(const op_plan *plan, const op_args *op, const op_context *context,
+                dcd_error *error) {
+    const attention_args &args = op->mla_decode;
+    Choice choice = load_choice<Choice>(plan);
+    const auto time = [&](const AttentionKernel &kernel) {
+        return likely_time(args, kernel, choice.processors);
+    };
+    for (const AttentionKernel &other : other_kernels(args.shape))
+        if (other.kernel && time(other) < time(choice.attention)) choice.attention = other;
+    if (choice.attention.blocks_per_processor == 1 && !is_settled(args, context->constants))
+        keep_blocks_apart(choice);
+    return launch_choice(choice, op, context, error);
 }
 
 } // namespace
 } // namespace mla
 
-VENDOR_KERNEL(mla_decode, mla::plan_decode, attention::launch_decode);
+VENDOR_KERNEL(mla_decode, mla::plan_decode, mla::launch);

@@ -4,6 +4,8 @@
 
 #include "kernels/gpu/attention/params.h"
 
+#include <array>
+
 namespace attention {
 
 using Kernel = void (*)(Params);
@@ -17,10 +19,11 @@ struct AttentionKernel {
     int block_rows, unit_shift; // see Split
     int blocks_per_processor = 1;
 };
+using Kernels = std::array<AttentionKernel, 4>;
 
-// Its blocks wait beside the attention kernel's if that leaves them 16384 registers and 7 KiB of
+// Its blocks wait beside the attention kernel's if that leaves them 16384 registers and 9 KiB of
 // shared memory. Otherwise they start as those end, which costs about a microsecond.
-constexpr int MERGE_THREADS = 256, MERGE_SHARED_BYTES = 7 * 1024;
+constexpr int MERGE_THREADS = 256, MERGE_SHARED_BYTES = 9 * 1024;
 // Half as many threads serve eight query rows.
 constexpr int FEW_MERGE_THREADS = MERGE_THREADS / 2, FEW_MERGE_REGISTERS = 80 * FEW_MERGE_THREADS;
 // A block with many query rows leaves no such room, and more to merge. On CUDA its merge block then
@@ -29,7 +32,11 @@ __host__ __device__ constexpr int most_merge_threads(int value_columns) {
     return WARP_SIZE > 32 ? MERGE_THREADS : value_columns == MLA_VALUE ? 1024 : 768;
 }
 constexpr int MAX_PIECES = 8 * WARP_SIZE; // of one pass: eight to each lane of a warp
-Kernel merge_kernel(int value_columns);
+// For a pass of more pieces than this, MLA has a merge kernel whose warps *meet*. Each of its
+// threads takes some dynamic shared memory.
+constexpr int MANY_PIECES = 32, MEETING_BYTES = 8;
+constexpr bool can_meet(int value_columns) { return WARP_SIZE == 32 && value_columns == MLA_VALUE; }
+Kernel merge_kernel(int value_columns, bool meets);
 
 } // namespace attention
 

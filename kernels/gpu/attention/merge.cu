@@ -4,8 +4,8 @@
 // It has the attention kernel's grid and runs beside it, so that by the time the partials exist
 // only their loads are left to do. It writes nothing until then. A block finds the same pieces as
 // its twin, and for piece i of a pass of n it merges the i-th n-th of that pass's results. A thread
-// takes eight columns at a time from a few partials; where there are more, several lanes share the
-// columns. The order of the additions depends on n alone.
+// takes eight columns at a time from a few partials; where there are more, several threads share
+// the columns. The order of the additions depends on nothing but the pass and the attention kernel.
 #include "kernels/gpu/attention/kernels.h"
 #include "kernels/gpu/attention/results.cuh"
 
@@ -149,6 +149,46 @@ struct Twin {
     }
 };
 
+// Eight columns of some partials, each weighted by 2^(its log2_sum - top), and the weights' sum.
+struct alignas(8) Total {
+    float top = LOWEST_SCORE, sum = 0, columns[8] = {};
+};
+
+// If all 32 lanes had other partials, each would fetch half a sector by itself. So where many
+// threads share a chunk they are spread over four warps, which meet in shared memory.
+constexpr int MEETING_SHIFT = 2, MEETING_LANES = 8;
+
+// All threads call this. The first `lanes` of the first of those warps get the whole.
+DEVICE void meet([[maybe_unused]] Total &total, [[maybe_unused]] int lanes) {
+#ifndef DECODED_HIP_LANGUAGE // whose waves never meet
+    extern __shared__ __align__(16) char memory[];
+    constexpr int WARPS = 1 << MEETING_SHIFT;
+    using Guests = Total[WARPS - 1][MEETING_LANES];
+    static_assert(sizeof(Guests) <= WARPS * WARP_SIZE * MEETING_BYTES);
+    const int warp = threadIdx.x / WARP_SIZE, lane = threadIdx.x % WARP_SIZE;
+    Guests &guests = reinterpret_cast<Guests *>(memory)[warp / WARPS];
+    const bool host = warp % WARPS == 0;
+    if (!host && lane < lanes) guests[warp % WARPS - 1][lane] = total;
+    __syncthreads();
+    if (!host || lane >= lanes) return;
+    float top = total.top;
+#pragma unroll
+    for (const auto &of_warp : guests) top = fmaxf(top, of_warp[lane].top);
+    const float own = fast_exp2(total.top - top);
+    total.top = top;
+    total.sum *= own;
+#pragma unroll
+    for (float &x : total.columns) x *= own;
+#pragma unroll
+    for (const auto &of_warp : guests) {
+        const float weight = fast_exp2(of_warp[lane].top - top);
+        total.sum += weight * of_warp[lane].sum;
+#pragma unroll
+        for (int c = 0; c < 8; c++) total.columns[c] += weight * of_warp[lane].columns[c];
+    }
+#endif
+}
+
 // Eight columns of up to DEPTH partials.
 template <int COLUMNS, int DEPTH> struct Terms {
     using Row = Partial<COLUMNS>;
@@ -202,8 +242,9 @@ template <int COLUMNS, int DEPTH> struct Terms {
     }
 
     // Adds up the terms of the lanes that are a multiple of `apart` apart.
-    DEVICE void merge(const Params &p, int apart) {
-        float top = LOWEST_SCORE, sum = 0, merged[8] = {};
+    DEVICE Total add(int apart) const {
+        Total total;
+        auto &[top, sum, merged] = total;
 #pragma unroll
         for (int i = 0; i < DEPTH; i++) top = fmaxf(top, groups[i].x);
 #pragma unroll 1
@@ -226,6 +267,11 @@ template <int COLUMNS, int DEPTH> struct Terms {
 #pragma unroll
             for (float &x : merged) x += lane_xor(x, d);
         }
+        return total;
+    }
+
+    DEVICE void store(const Params &p, Total &total) const {
+        auto &[top, sum, merged] = total;
         const float factor = sum == 0 ? 0 : fast_reciprocal(sum);
         if (GQA && gate) apply_gates(gates, merged);
         if (out)
@@ -235,16 +281,25 @@ template <int COLUMNS, int DEPTH> struct Terms {
     }
 };
 
+// 1 << this many threads share a chunk, if each takes `depth` partials.
+DEVICE int sharing_shift(const Share &share, int depth) {
+    return 32 - __clz((share.pieces - 1) / depth);
+}
+
 // A thread takes WIDTH chunks at a time, each from DEPTH partials.
-template <int COLUMNS, int WIDTH, int DEPTH>
+template <int COLUMNS, bool MEETS, int WIDTH, int DEPTH>
 DEVICE void merge_share(const Params &p, const Share &share, Twin &twin) {
-    const int shift = WIDTH > 1 ? 0 : 32 - __clz((share.pieces - 1) / DEPTH);
+    const int shift = WIDTH > 1 ? 0 : sharing_shift(share, DEPTH);
+    const bool meets = MEETS && (WARP_SIZE << MEETING_SHIFT >> shift) <= MEETING_LANES;
+    const int warp_shift = meets ? MEETING_SHIFT : 0, lane_shift = shift - warp_shift;
     // Neighbouring lanes read neighbouring chunks; lanes that share one lie `apart`.
-    const int apart = WARP_SIZE >> shift, stride = blockDim.x >> shift;
-    const int lane = threadIdx.x % WARP_SIZE, sharer = (lane << shift) / WARP_SIZE;
-    const int own = threadIdx.x / WARP_SIZE * apart + (lane & (apart - 1));
+    const int apart = WARP_SIZE >> lane_shift, stride = blockDim.x >> shift;
+    const int sharer = ((threadIdx.x & ((WARP_SIZE << warp_shift) - 1)) << lane_shift) / WARP_SIZE;
+    const int own = (threadIdx.x / WARP_SIZE >> warp_shift) * apart + (threadIdx.x & (apart - 1));
+    // Warps that meet all stay in the loop.
 #pragma unroll 1
-    for (int first = share.begin + own; any_lane(first < share.end); first += WIDTH * stride) {
+    for (int first = share.begin + own; any_lane(first - (meets ? own : 0) < share.end);
+         first += WIDTH * stride) {
         Terms<COLUMNS, DEPTH> terms[WIDTH];
 #pragma unroll
         for (int i = 0; i < WIDTH; i++) terms[i].aim(p, share, first + i * stride, sharer * DEPTH);
@@ -252,22 +307,30 @@ DEVICE void merge_share(const Params &p, const Share &share, Twin &twin) {
 #pragma unroll
         for (Terms<COLUMNS, DEPTH> &chunk : terms) chunk.load(share);
 #pragma unroll
-        for (Terms<COLUMNS, DEPTH> &chunk : terms) chunk.merge(p, apart);
+        for (Terms<COLUMNS, DEPTH> &chunk : terms) {
+            Total total = chunk.add(apart);
+            if (meets) meet(total, apart);
+            chunk.store(p, total);
+        }
+        if (meets) __syncthreads();
     }
 }
 
-// Fewer terms to a thread end sooner, unless 16 query rows then need a second trip to the L2.
-template <int COLUMNS> DEVICE void merge(const Params &p, const Share &share, Twin &twin) {
-    const bool one_trip = COLUMNS < MLA_VALUE || __popc(share.pieces) == 1;
+// Fewer terms to a thread end sooner, unless the share then needs a second trip to the L2.
+template <int COLUMNS, bool MEETS>
+DEVICE void merge(const Params &p, const Share &share, Twin &twin) {
+    const bool fits = uint32_t(share.end - share.begin) << sharing_shift(share, 4) <= blockDim.x;
+    const bool one_trip =
+        COLUMNS < MLA_VALUE || p.split.block_rows <= 8 || (__popc(share.pieces) == 1 && fits);
     if (share.pieces <= 2)
-        merge_share<COLUMNS, 2, 2>(p, share, twin);
-    else if (share.pieces == 3 || (one_trip && share.pieces <= 4 * WARP_SIZE))
-        merge_share<COLUMNS, 1, 4>(p, share, twin);
+        merge_share<COLUMNS, MEETS, 2, 2>(p, share, twin);
+    else if (share.pieces <= 4 || (one_trip && share.pieces <= 4 * WARP_SIZE))
+        merge_share<COLUMNS, MEETS, 1, 4>(p, share, twin);
     else
-        merge_share<COLUMNS, 1, MAX_PIECES / WARP_SIZE>(p, share, twin);
+        merge_share<COLUMNS, MEETS, 1, MAX_PIECES / WARP_SIZE>(p, share, twin);
 }
 
-template <int COLUMNS>
+template <int COLUMNS, bool MEETS = false>
 __global__ void __launch_bounds__(most_merge_threads(COLUMNS), 1)
     attention_merge(const __grid_constant__ Params parameters) {
     const Params &p = hold_parameters(parameters);
@@ -284,7 +347,7 @@ __global__ void __launch_bounds__(most_merge_threads(COLUMNS), 1)
             __syncthreads();
             count = shares.count;
 #pragma unroll 1
-            for (int i = 0; i < count; i++) merge<COLUMNS>(p, shares.of[i], twin);
+            for (int i = 0; i < count; i++) merge<COLUMNS, MEETS>(p, shares.of[i], twin);
             if (count == Shares::MOST) __syncthreads();
         }
     } while (schedule.next_window(p));
@@ -294,7 +357,8 @@ __global__ void __launch_bounds__(most_merge_threads(COLUMNS), 1)
 
 } // namespace
 
-Kernel merge_kernel(int columns) {
+Kernel merge_kernel(int columns, bool meets) {
+    if (meets) return attention_merge<MLA_VALUE, can_meet(MLA_VALUE)>;
     return columns == 64    ? attention_merge<64>
            : columns == 128 ? attention_merge<128>
            : columns == 256 ? attention_merge<256>

@@ -14,21 +14,15 @@ namespace attention {
 namespace {
 
 // Fixed pieces need a partial for each query row and piece, so their number is limited: for one
-// request, for one query, and for each team.
+// request, for one query unless the call asks for more, and for each team.
 constexpr int MOST_FIXED_PIECES = 128, QUERY_PARTIALS = 2048, TEAM_PIECES = 8;
 // A request is taken to have no more queries than this. One that has takes more passes.
 constexpr int USUAL_QUERIES = 8;
 
-struct Way {
-    AttentionKernel attention;
-    Split split;
-    int merge_padding; // shared memory that the merge kernel takes and does not use
-};
-
 struct Choice {
-    // A call that can name at most `few_rows` cache rows in all may have a way of its own.
-    Way usual, quick;
-    int few_rows;
+    AttentionKernel attention;    // a vendor's launch may put another in its place
+    int merge_padding;            // shared memory that the merge kernel takes and does not use
+    int processors, shared_bytes; // of the device
     bool quantizes_q;
     quantize_fp8::Choice quantizer;
     // Offsets in the workspace, which begins with the quantizer's.
@@ -51,10 +45,16 @@ int count_teams(int most, int passes) {
 
 int limit_pieces(const attention_shape &shape, int teams) {
     const int most = std::min(MOST_FIXED_PIECES, QUERY_PARTIALS / shape.heads);
-    const int asked = std::min(shape.num_splits, most);
-    if (shape.batch_invariant) return asked > 0 ? asked : most;
+    if (shape.batch_invariant)
+        return shape.num_splits > 0 ? std::min(shape.num_splits, MOST_FIXED_PIECES) : most;
     if (shape.num_splits >= teams) return 0; // balanced pieces are within that bound
-    return std::min(asked, divide_up(TEAM_PIECES * teams, shape.batch));
+    return std::min({shape.num_splits, most, divide_up(TEAM_PIECES * teams, shape.batch)});
+}
+
+// If all requests have as many queries.
+int count_passes(const attention_shape &shape, const Split &split) {
+    const int request_rows = divide_up(shape.tokens, shape.batch) * split.query_rows;
+    return shape.batch * divide_up(request_rows, split.team_rows);
 }
 
 Split choose_split(const attention_shape &shape, const AttentionKernel &kernel, int processors) {
@@ -71,9 +71,8 @@ Split choose_split(const attention_shape &shape, const AttentionKernel &kernel, 
     split.query_rows = shape.addressing == KV_TOPK
                            ? divide_up(shape.heads, split.team_rows) * split.team_rows
                            : shape.heads;
-    const int request_rows = divide_up(shape.tokens, shape.batch) * split.query_rows;
-    split.teams = count_teams(std::clamp(blocks / split.members, 1, MAX_PIECES),
-                              shape.batch * divide_up(request_rows, split.team_rows));
+    split.teams =
+        count_teams(std::clamp(blocks / split.members, 1, MAX_PIECES), count_passes(shape, split));
     split.unit_shift = kernel.unit_shift;
     split.piece_limit = limit_pieces(shape, split.teams);
     return split;
@@ -132,18 +131,23 @@ dcd_code quantize_q(const Choice &choice, const op_context &context, attention_a
     return portable_quantize_fp8.launch(&quantizer, &x, &inner, error);
 }
 
-// Completes a choice that has its attention kernels and `quantizes_q`, and stores it in the plan.
+// Completes a choice that has its attention kernel and `quantizes_q`, and stores it in the plan. A
+// launch may use one of the `others` instead.
 dcd_code finish_plan(const device_info *device, const attention_shape &shape, Choice choice,
-                     op_plan *plan, dcd_error *error) {
+                     op_plan *plan, dcd_error *error, const Kernels &others = {}) {
     TRY(refuse_untyped_fp8(device, shape.untyped_fp8, error));
-    TRY(prepare_kernel(merge_kernel(shape.value_columns), device, error));
+    for (const bool meets : {false, can_meet(shape.value_columns)})
+        TRY(prepare_kernel(merge_kernel(shape.value_columns, meets), device, error));
     uint64_t partials = 0;
-    for (Way *way : {&choice.usual, &choice.quick}) {
-        if (!way->attention.kernel) continue;
-        TRY(prepare_kernel(way->attention.kernel, device, error));
-        way->split = choose_split(shape, way->attention, device->processors);
-        partials = std::max(partials, count_partials(shape, way->split));
+    for (const AttentionKernel &kernel :
+         {choice.attention, others[0], others[1], others[2], others[3]}) {
+        if (!kernel.kernel) continue;
+        TRY(prepare_kernel(kernel.kernel, device, error));
+        const Split split = choose_split(shape, kernel, device->processors);
+        partials = std::max(partials, count_partials(shape, split));
     }
+    choice.processors = device->processors;
+    choice.shared_bytes = device->shared_bytes;
     plan->workspace_bytes = plan->zeroed_bytes = 0;
     if (choice.quantizes_q) TRY(plan_quantizer(device, shape, plan, &choice, error));
     choice.offenders = reserve(plan, sizeof(Offenders));
@@ -176,7 +180,7 @@ int64_t q_span(const attention_args &args) {
 
 // The cache rows that the index tensor can name. A table that is wide enough for a model's whole
 // context says nothing about them. A wrong guess then costs least where there are few query rows.
-int64_t likely_rows(const attention_args &args) {
+inline int64_t likely_rows(const attention_args &args) {
     constexpr int WHOLE_CONTEXT = 1 << 17, USUAL_LENGTH = 1024, FEW_QUERY_ROWS = 32;
     const attention_shape &shape = args.shape;
     if (shape.addressing == KV_TOPK) return int64_t{shape.tokens} * args.index_entries;
@@ -195,10 +199,9 @@ bool is_settled(const attention_args &args, uint32_t constants) {
            stays(args.kv_lens, args.number.kv_lens) && stays(args.index, args.number.index);
 }
 
-Params make_params(const Choice &choice, const Way &way, const attention_args &args,
-                   const op_context &context) {
+Params make_params(const Choice &choice, const attention_args &args, const op_context &context) {
     char *workspace = static_cast<char *>(context.workspace);
-    Params p = {args, way.split};
+    Params p = {args, choose_split(args.shape, choice.attention, choice.processors)};
     p.by_page_size = Divisor::of(std::max(args.cache.page_size, 1));
     p.by_heads = Divisor::of(args.shape.heads);
     p.by_teams = Divisor::of(p.split.teams);
@@ -215,30 +218,40 @@ Params make_params(const Choice &choice, const Way &way, const attention_args &a
 }
 
 int merge_threads(const attention_shape &shape, const AttentionKernel &kernel) {
-    if (kernel.block_rows <= 16) return kernel.block_rows > 8 ? MERGE_THREADS : FEW_MERGE_THREADS;
+    if (kernel.block_rows <= 8 && shape.value_columns < MLA_VALUE) return FEW_MERGE_THREADS;
+    if (kernel.block_rows <= 24) return MERGE_THREADS;
     const int most = most_merge_threads(shape.value_columns);
     return usual_rows(shape) > 32 ? most : std::min(most, 2 * MERGE_THREADS);
 }
 
-dcd_code launch_decode(const op_plan *plan, const op_args *op, const op_context *context,
+// The other merge kernel is quicker unless passes have well over MANY_PIECES, but it adds in
+// another order.
+bool merge_meets(const attention_shape &shape, const Split &split) {
+    const int pieces = split.teams / count_passes(shape, split);
+    return can_meet(shape.value_columns) && (shape.batch_invariant || pieces > MANY_PIECES * 5 / 4);
+}
+
+dcd_code launch_choice(const Choice &choice, const op_args *op, const op_context *context,
                        dcd_error *error) {
-    const auto choice = load_choice<Choice>(plan);
     attention_args args = op->mla_decode; // gqa_decode's too
     if (choice.quantizes_q) TRY(quantize_q(choice, *context, &args, error));
-    const Way &way = choice.quick.attention.kernel && likely_rows(args) <= choice.few_rows
-                         ? choice.quick
-                         : choice.usual;
-    const Params p = make_params(choice, way, args, *context);
-    const AttentionKernel &attention = way.attention;
+    const Params p = make_params(choice, args, *context);
+    const AttentionKernel &attention = choice.attention;
     const dim3 grid(p.split.members, p.split.teams);
     const int columns = args.shape.value_columns;
     const size_t shared_bytes = attention.shared_bytes;
     TRY(launch_kernel(attention.kernel, {grid, dim3(attention.threads), shared_bytes, 1, true},
                       context->stream, error, p));
-    return launch_kernel(
-        merge_kernel(columns),
-        {grid, dim3(merge_threads(args.shape, attention)), size_t(way.merge_padding), 1, true},
-        context->stream, error, p);
+    const int threads = merge_threads(args.shape, attention);
+    const bool meets = merge_meets(args.shape, p.split);
+    const size_t merge_bytes = (meets ? threads * MEETING_BYTES : 0) + choice.merge_padding;
+    return launch_kernel(merge_kernel(columns, meets), {grid, dim3(threads), merge_bytes, 1, true},
+                         context->stream, error, p);
+}
+
+inline dcd_code launch_decode(const op_plan *plan, const op_args *op, const op_context *context,
+                              dcd_error *error) {
+    return launch_choice(load_choice<Choice>(plan), op, context, error);
 }
 
 } // namespace

@@ -196,6 +196,15 @@ template <int WINDOW> struct Schedule {
         return usual;
     }
 
+    // Whether `open` would now find another request in that slot, or doubt it.
+    DEVICE bool has_changed(const Params &p, int slot) const {
+        const CheckedRequest now = read_request(p, slot);
+        const Request &was = requests[slot];
+        return now.bad_queries || now.falls ||
+               ((now.first_query ^ was.first_query) | (now.queries ^ was.queries) |
+                (now.first_entry ^ was.first_entry) | (now.length ^ was.length));
+    }
+
     // False once the run is done. Warps beyond the window may pass READS = false for less code.
     template <bool READS = true> DEVICE bool next_window(const Params &p) {
         const int first = first_request + WINDOW, slot = static_cast<int>(threadIdx.x);

@@ -38,7 +38,7 @@ dcd_code plan_decode(const device_info *device, const op_shape *op, op_plan *pla
     const bool large = shape.tokens * shape.heads >= LARGE_CALL;
     Choice choice = {};
     choice.quantizes_q = shape.q_fp8 == Q_FP8_ALWAYS || (shape.q_fp8 == Q_FP8_AUTO && large);
-    choice.usual.attention = choose_kernel(shape, choice.quantizes_q ? DCD_E4M3 : shape.q_dtype);
+    choice.attention = choose_kernel(shape, choice.quantizes_q ? DCD_E4M3 : shape.q_dtype);
     return finish_plan(device, shape, choice, plan, error);
 }
 

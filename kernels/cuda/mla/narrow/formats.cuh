@@ -1,15 +1,15 @@
 // The cache formats as the narrow kernel sees them: how a tile lies in shared memory, and how its
-// bytes become the B operands of mma.m16n8k16. Lane = 4 g + t.
+// bytes become the A operands of mma.m16n8k16. Lane = 4 g + t.
 //
 // A dot product does not care about the order of its terms, nor an output about the order of its
 // columns. So each thread takes whatever bytes it can load widely and without bank conflicts, and
-// the format says where the query's matching values lie and where the results belong.
+// the format says where the query's matching values lie.
 //
-//   Keys    A warp takes half of the tile and a quarter of a row: values 128 quarter .. + 127,
-//           and 16 of the last 64, the *tail*. A thread holds token g of each group of eight:
-//           four *runs* of eight adjacent values, and four values of the tail. Nine mma steps.
-//   Values  A warp takes 64 columns of all tokens. A thread holds eight columns of tokens 2 t and
-//           2 t + 1 of each group, a pair of tokens to a register.
+//   Keys    A warp takes a quarter of some rows: values 128 quarter .. + 127, and 16 of the last
+//           64, the *tail*. A thread holds token g of each group of eight: four *runs* of eight
+//           adjacent values, and four values of the tail. Nine mma steps.
+//   Values  A warp takes *slices* of 64 columns of all rows. Of a slice a thread holds columns
+//           8 g .. + 7, for tokens 2 t and 2 t + 1 of each group, a pair of tokens to a register.
 #ifndef DECODED_KERNELS_CUDA_MLA_NARROW_FORMATS_CUH
 #define DECODED_KERNELS_CUDA_MLA_NARROW_FORMATS_CUH
 
@@ -18,20 +18,39 @@
 
 namespace mla {
 
-constexpr int KEY_STEPS = 9;
+constexpr int KEY_STEPS = 9, QUERY_PAIRS = 2 * KEY_STEPS;
 
+// Pinned, so that code which runs once for a piece keeps no registers busy in between.
 struct Lane {
-    int warp, lane, g, t, quarter, half;
-
-    DEVICE Lane(int warp_, int lane_)
-        : warp(warp_), lane(lane_), g(lane / 4), t(lane % 4), quarter(warp % 4), half(warp / 4) {}
+    DEVICE static uint32_t pinned_thread() {
+        uint32_t number = threadIdx.x;
+        pin(number);
+        return number % (8 * WARP_SIZE);
+    }
+    int thread = pinned_thread();
+    int warp = thread / WARP_SIZE, quarter = warp % 4;
+    int lane = thread % WARP_SIZE, g = lane / 4, t = lane % 4;
 };
 
-// A thread's values of query rows g and g + 8, as A operands.
+// A thread's values of query row g of an eight, as B operands.
 struct Query {
-    uint32_t step[KEY_STEPS][4];
-    uint32_t tail_rest[4]; // fp8_ds only: what the tail lost by rounding to bf16
+    uint32_t pair[QUERY_PAIRS];
+    uint32_t tail_rest[2]; // fp8_ds only: what the tail lost by rounding to bf16
 };
+
+// Of SIXTEENS times 16 tokens. [j][e][2 h + b] is for token 16 j + 8 h + g and query row 8 e + 2 t
+// + b.
+template <int SIXTEENS, int EIGHTS> using Dots = float[SIXTEENS][EIGHTS][4];
+
+// `upper` and `lower` have four values each, of tokens g and g + 8.
+template <class Half, int EIGHTS>
+DEVICE void add_step(float (&dots)[EIGHTS][4], const Query (&q)[EIGHTS], int step, uint2 upper,
+                     uint2 lower) {
+#pragma unroll
+    for (int e = 0; e < EIGHTS; e++)
+        mma_16x8x16<Half>(dots[e], {upper.x, lower.x, upper.y, lower.y}, q[e].pair[2 * step],
+                          q[e].pair[2 * step + 1]);
+}
 
 // Rows lie an odd multiple of 32 bytes apart. In this order within each eight, both the key loads
 // and the value loads miss each other's banks.
@@ -42,7 +61,8 @@ DEVICE int row_of(int token) {
 
 DEVICE int tail_start(const Lane &at) { return 16 * at.quarter + 4 * at.t; }
 
-// What a format has unless it says otherwise.
+// What a format has unless it says otherwise. Its functions are given the shared-memory address of
+// the first of their `rows`.
 struct FormatDefaults {
     using Half = __half;                                 // the operands' type
     static constexpr bool WIDENED = true;                // the query's type is not the cache's
@@ -58,58 +78,52 @@ struct FormatDefaults {
 
     DEVICE static int run_start(const Lane &at, int run) { return 32 * run + 8 * at.t; }
     DEVICE static void arrange(Query &) {}
-
-    // A thread's results for row g + 8 h are two runs of eight columns.
-    DEVICE static int result_column(const Lane &at, int run) { return 16 * at.t + 8 * run; }
-    DEVICE static float result(const float (&sums)[8][4], int h, int run, int i) {
-        return sums[i][2 * h + run];
-    }
 };
 
 // ---- bf16 and f16 ----
 
 template <class Type> struct Plain : FormatDefaults {
     using Half = Type;
+    using Values = uint4[2]; // of a group of tokens and a slice
     static constexpr bool WIDENED = false;
-    static constexpr int ROW_BYTES = 2 * MLA_KEY, PITCH = 1184, TILE = 32, STAGES = 2;
+    static constexpr int ROW_BYTES = 2 * MLA_KEY, PITCH = 1184;
 
-    struct Stage {
-        char rows[TILE][PITCH];
-    };
-    using Values = uint4[TILE / 8][2];
+    // ptxas would leave keys where the loads put them, and copy four into line for every mma. It
+    // cannot tell that this changes nothing.
+    DEVICE static uint2 moved(uint2 key) { return {key.x ^ blockIdx.z, key.y ^ blockIdx.z}; }
 
-    DEVICE static void score(const Stage &stage, const Lane &at, const Query &q,
-                             float (&scores)[TILE / 16][4]) {
-        const uint32_t first = shared_address(stage.rows[TILE / 2 * at.half + row_of(at.g)]);
+    template <int SIXTEENS, int EIGHTS>
+    DEVICE static void score(uint32_t rows, const Lane &at, const Query (&q)[EIGHTS],
+                             Dots<SIXTEENS, EIGHTS> &dots) {
+        const uint32_t first = rows + row_of(at.g) * PITCH;
 #pragma unroll
         for (int run = 0; run < 4; run++) {
 #pragma unroll
-            for (int j = 0; j < TILE / 16; j++) {
-                const int value = 128 * at.quarter + run_start(at, run);
-                const uint4 key = load_shared_16(first + 8 * j * PITCH + 2 * value);
-                mma_16x8x16<Half>(scores[j], q.step[2 * run], key.x, key.y);
-                mma_16x8x16<Half>(scores[j], q.step[2 * run + 1], key.z, key.w);
+            for (int j = 0; j < SIXTEENS; j++) {
+                const uint32_t own =
+                    first + 16 * j * PITCH + 2 * (128 * at.quarter + run_start(at, run));
+                const uint4 upper = load_shared_16(own), lower = load_shared_16(own + 8 * PITCH);
+                add_step<Half>(dots[j], q, 2 * run, moved({upper.x, upper.y}),
+                               moved({lower.x, lower.y}));
+                add_step<Half>(dots[j], q, 2 * run + 1, moved({upper.z, upper.w}),
+                               moved({lower.z, lower.w}));
             }
         }
 #pragma unroll
-        for (int j = 0; j < TILE / 16; j++) {
-            const uint2 key =
-                load_shared_8(first + 8 * j * PITCH + 2 * (MLA_VALUE + tail_start(at)));
-            mma_16x8x16<Half>(scores[j], q.step[8], key.x, key.y);
+        for (int j = 0; j < SIXTEENS; j++) {
+            const uint32_t own = first + 16 * j * PITCH + 2 * (MLA_VALUE + tail_start(at));
+            add_step<Half>(dots[j], q, 8, moved(load_shared_8(own)),
+                           moved(load_shared_8(own + 8 * PITCH)));
         }
     }
 
-    DEVICE static void load_values(const Stage &stage, const Lane &at, Values &raw) {
+    DEVICE static void load_values(uint32_t rows, const Lane &at, int column, Values &raw) {
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-            const uint32_t first =
-                shared_address(&stage.rows[row_of(2 * at.t + i)][128 * at.warp + 16 * at.g]);
-#pragma unroll
-            for (int j = 0; j < TILE / 8; j++) raw[j][i] = load_shared_16(first + 8 * j * PITCH);
-        }
+        for (int i = 0; i < 2; i++)
+            raw[i] = load_shared_16(rows + row_of(2 * at.t + i) * PITCH + 2 * column);
     }
 
-    DEVICE static void widen(const uint4 (&raw)[2], uint32_t (&pairs)[8]) {
+    DEVICE static void widen(const Values &raw, uint32_t (&pairs)[8]) {
         const uint32_t even[4] = {raw[0].x, raw[0].y, raw[0].z, raw[0].w};
         const uint32_t odd[4] = {raw[1].x, raw[1].y, raw[1].z, raw[1].w};
 #pragma unroll
@@ -121,60 +135,51 @@ template <class Type> struct Plain : FormatDefaults {
 // ---- fp8 and fp8_ds ----
 
 // The first 512 bytes of a row, which the two formats have in common.
-template <int ROW_PITCH, int TILE_, int STAGES_> struct E4m3Rows : FormatDefaults {
-    static constexpr int PITCH = ROW_PITCH, TILE = TILE_, STAGES = STAGES_;
-
-    struct Stage {
-        char rows[TILE][PITCH];
-    };
-    using Values = uint2[TILE / 8][2];
+template <int ROW_PITCH> struct E4m3Rows : FormatDefaults {
+    using Values = uint2[2];
+    static constexpr int PITCH = ROW_PITCH;
 
     DEVICE static int run_start(const Lane &at, int run) {
         return run / 2 * 64 + 16 * at.t + run % 2 * 8;
     }
 
-    DEVICE static uint32_t key_row(const Stage &stage, const Lane &at, int group) {
-        return shared_address(stage.rows[TILE / 2 * at.half + row_of(at.g)]) + 8 * group * PITCH;
+    DEVICE static uint32_t key_row(uint32_t rows, const Lane &at, int j, int h) {
+        return rows + row_of(at.g) * PITCH + (16 * j + 8 * h) * PITCH;
     }
 
-    DEVICE static void score_step(float (&scores)[4], const uint32_t (&q)[4], uint32_t codes) {
-        const uint2 key = e4m3x4_to_f16(codes);
-        mma_16x8x16<__half>(scores, q, key.x, key.y);
+    template <int EIGHTS>
+    DEVICE static void add_codes(float (&dots)[EIGHTS][4], const Query (&q)[EIGHTS], int step,
+                                 uint32_t upper, uint32_t lower) {
+        add_step<__half>(dots, q, step, e4m3x4_to_f16(upper), e4m3x4_to_f16(lower));
     }
 
-    DEVICE static void score_runs(const Stage &stage, const Lane &at, const Query &q,
-                                  float (&scores)[TILE / 16][4]) {
+    template <int SIXTEENS, int EIGHTS>
+    DEVICE static void score_runs(uint32_t rows, const Lane &at, const Query (&q)[EIGHTS],
+                                  Dots<SIXTEENS, EIGHTS> &dots) {
 #pragma unroll
         for (int run = 0; run < 4; run += 2) {
 #pragma unroll
-            for (int j = 0; j < TILE / 16; j++) {
-                const uint4 codes =
-                    load_shared_16(key_row(stage, at, j) + 128 * at.quarter + run_start(at, run));
-                score_step(scores[j], q.step[2 * run], codes.x);
-                score_step(scores[j], q.step[2 * run + 1], codes.y);
-                score_step(scores[j], q.step[2 * run + 2], codes.z);
-                score_step(scores[j], q.step[2 * run + 3], codes.w);
+            for (int j = 0; j < SIXTEENS; j++) {
+                const int column = 128 * at.quarter + run_start(at, run);
+                const uint4 upper = load_shared_16(key_row(rows, at, j, 0) + column);
+                const uint4 lower = load_shared_16(key_row(rows, at, j, 1) + column);
+                add_codes(dots[j], q, 2 * run, upper.x, lower.x);
+                add_codes(dots[j], q, 2 * run + 1, upper.y, lower.y);
+                add_codes(dots[j], q, 2 * run + 2, upper.z, lower.z);
+                add_codes(dots[j], q, 2 * run + 3, upper.w, lower.w);
             }
         }
     }
 
-    // Swapping g's two low bits makes each store of results fill whole 32-byte sectors.
-    DEVICE static int column_of(int g) { return 8 * ((g & 4) | (g & 1) << 1 | (g >> 1 & 1)); }
-    DEVICE static int result_column(const Lane &at, int run) { return column_of(2 * at.t + run); }
-
-    DEVICE static void load_values(const Stage &stage, const Lane &at, Values &raw) {
+    DEVICE static void load_values(uint32_t rows, const Lane &at, int column, Values &raw) {
 #pragma unroll
-        for (int i = 0; i < 2; i++) {
-            const uint32_t first =
-                shared_address(&stage.rows[row_of(2 * at.t + i)][64 * at.warp + column_of(at.g)]);
-#pragma unroll
-            for (int j = 0; j < TILE / 8; j++) raw[j][i] = load_shared_8(first + 8 * j * PITCH);
-        }
+        for (int i = 0; i < 2; i++)
+            raw[i] = load_shared_8(rows + row_of(2 * at.t + i) * PITCH + column);
     }
 
     // A value is a key too, so a NaN that is lost here reaches the result through its score.
     static constexpr float VALUE_GAIN = HAS_E4M3 ? 1 : E4M3_BITS_F16_GAIN;
-    DEVICE static void widen(const uint2 (&raw)[2], uint32_t (&pairs)[8]) {
+    DEVICE static void widen(const Values &raw, uint32_t (&pairs)[8]) {
 #pragma unroll
         for (int c = 0; c < 8; c += 2) {
             const uint32_t even = c < 4 ? raw[0].x : raw[0].y, odd = c < 4 ? raw[1].x : raw[1].y;
@@ -186,60 +191,69 @@ template <int ROW_PITCH, int TILE_, int STAGES_> struct E4m3Rows : FormatDefault
     }
 };
 
-template <int TILE, int STAGES> struct Fp8 : E4m3Rows<608, TILE, STAGES> {
-    using Stage = typename E4m3Rows<608, TILE, STAGES>::Stage;
+struct Fp8Rows : E4m3Rows<608> {
     static constexpr int ROW_BYTES = MLA_KEY;
 
-    DEVICE static void score(const Stage &stage, const Lane &at, const Query &q,
-                             float (&scores)[TILE / 16][4]) {
-        Fp8::score_runs(stage, at, q, scores);
+    template <int SIXTEENS, int EIGHTS>
+    DEVICE static void score(uint32_t rows, const Lane &at, const Query (&q)[EIGHTS],
+                             Dots<SIXTEENS, EIGHTS> &dots) {
+        score_runs(rows, at, q, dots);
 #pragma unroll
-        for (int j = 0; j < TILE / 16; j++)
-            Fp8::score_step(scores[j], q.step[8],
-                            load_shared_4(Fp8::key_row(stage, at, j) + MLA_VALUE + tail_start(at)));
+        for (int j = 0; j < SIXTEENS; j++) {
+            const int column = MLA_VALUE + tail_start(at);
+            add_codes(dots[j], q, 8, load_shared_4(key_row(rows, at, j, 0) + column),
+                      load_shared_4(key_row(rows, at, j, 1) + column));
+        }
     }
 };
 
 // A warp's quarter of the key is one scale's 128 values, so its sums are scaled in fp32.
-template <int TILE, int STAGES> struct Fp8Ds : E4m3Rows<672, TILE, STAGES> {
-    using Stage = typename E4m3Rows<672, TILE, STAGES>::Stage;
+struct Fp8DsRows : E4m3Rows<672> {
     static constexpr int ROW_BYTES = MLA_FP8_DS_BYTES;
     static constexpr bool SCALED = true;
     static constexpr int SCALES_AT = MLA_VALUE, TAIL_AT = MLA_VALUE + 16;
 
-    DEVICE static float scale_of(const Stage &stage, int token, int block) {
-        return reinterpret_cast<const float *>(stage.rows[row_of(token)] + SCALES_AT)[block];
+    DEVICE static float scale_in(uint32_t row, int quarter) {
+        return __uint_as_float(load_shared_4(row + SCALES_AT + quarter * sizeof(float)));
     }
 
     // The tail of the keys is bf16. Two bf16 values hold an f16 exactly.
     DEVICE static void arrange(Query &q) {
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const float2 exact = unpack_pair<__half>(q.step[8][i]);
-            q.step[8][i] = pack_pair<__nv_bfloat16>(exact.x, exact.y);
-            const float2 rounded = unpack_pair<__nv_bfloat16>(q.step[8][i]);
+        for (int i = 0; i < 2; i++) {
+            uint32_t &pair = q.pair[16 + i];
+            const float2 exact = unpack_pair<__half>(pair);
+            pair = pack_pair<__nv_bfloat16>(exact.x, exact.y);
+            const float2 rounded = unpack_pair<__nv_bfloat16>(pair);
             q.tail_rest[i] = pack_pair<__nv_bfloat16>(exact.x - rounded.x, exact.y - rounded.y);
         }
     }
 
-    DEVICE static void score(const Stage &stage, const Lane &at, const Query &q,
-                             float (&scores)[TILE / 16][4]) {
-        Fp8Ds::score_runs(stage, at, q, scores);
+    template <int SIXTEENS, int EIGHTS>
+    DEVICE static void score(uint32_t rows, const Lane &at, const Query (&q)[EIGHTS],
+                             Dots<SIXTEENS, EIGHTS> &dots) {
+        score_runs(rows, at, q, dots);
 #pragma unroll
-        for (int j = 0; j < TILE / 16; j++) {
-            const int token = TILE / 2 * at.half + 8 * j + 2 * at.t;
+        for (int j = 0; j < SIXTEENS; j++) {
+            uint2 tail[2];
 #pragma unroll
-            for (int i = 0; i < 4; i++) scores[j][i] *= scale_of(stage, token + i % 2, at.quarter);
-            const uint2 key =
-                load_shared_8(Fp8Ds::key_row(stage, at, j) + TAIL_AT + 2 * tail_start(at));
-            mma_16x8x16<__nv_bfloat16>(scores[j], q.step[8], key.x, key.y);
-            mma_16x8x16<__nv_bfloat16>(scores[j], q.tail_rest, key.x, key.y);
+            for (int h = 0; h < 2; h++) {
+                const float scale = scale_in(key_row(rows, at, j, h), at.quarter);
+                tail[h] = load_shared_8(key_row(rows, at, j, h) + TAIL_AT + 2 * tail_start(at));
+#pragma unroll
+                for (int i = 0; i < 2 * EIGHTS; i++) dots[j][i / 2][2 * h + i % 2] *= scale;
+            }
+            add_step<__nv_bfloat16>(dots[j], q, 8, tail[0], tail[1]);
+#pragma unroll
+            for (int e = 0; e < EIGHTS; e++)
+                mma_16x8x16<__nv_bfloat16>(dots[j][e], {tail[0].x, tail[1].x, tail[0].y, tail[1].y},
+                                           q[e].tail_rest[0], q[e].tail_rest[1]);
         }
     }
 
-    DEVICE static float2 value_scales(const Stage &stage, const Lane &at) {
-        const int token = TILE == 64 ? 2 * at.lane : 2 * at.lane % TILE;
-        return {scale_of(stage, token, at.warp / 2), scale_of(stage, token + 1, at.warp / 2)};
+    DEVICE static float2 value_scales(uint32_t rows, int token, int column) {
+        return {scale_in(rows + row_of(token) * PITCH, column / 128),
+                scale_in(rows + row_of(token + 1) * PITCH, column / 128)};
     }
 };
 

@@ -17,14 +17,11 @@ struct Mxfp4Rows : FormatDefaults {
     using Scales = RowScales;
     static constexpr int TERMS = 2;
     // The scales follow a row's codes, as bf16. An odd multiple of 16 bytes suits ldmatrix.
-    static constexpr int ROW_BYTES = MLA_KEY / 2, PITCH = 336, TILE = 64, STAGES = 3;
+    static constexpr int ROW_BYTES = MLA_KEY / 2, PITCH = 336;
     static constexpr int BLOCK_BYTES = 16, TAIL_AT = MLA_VALUE / 2;
 
-    struct Stage {
-        char rows[TILE][PITCH];
-    };
-    // Of each of the warp's two blocks: four codes of two tokens, and those tokens' scales.
-    using Values = uint2[TILE / 8][2];
+    // Eight codes of each of two tokens, and those tokens' scales.
+    using Values = uint32_t[3];
 
     DEVICE static void store_scales(char *row, const Scales &scales) {
 #pragma unroll
@@ -41,98 +38,75 @@ struct Mxfp4Rows : FormatDefaults {
 
     DEVICE static void pair_as_codes(Query &q) {
 #pragma unroll
-        for (int i = 0; i < 8; i++) {
-            uint32_t(&first)[4] = q.step[i / 2 * 2], (&second)[4] = q.step[i / 2 * 2 + 1];
-            const int h = i % 2;
-            const uint4 run = pair_as_e2m1({first[h], first[h + 2], second[h], second[h + 2]});
-            first[h] = run.x, first[h + 2] = run.y, second[h] = run.z, second[h + 2] = run.w;
+        for (int run = 0; run < 4; run++) {
+            uint32_t *own = &q.pair[4 * run];
+            const uint4 paired = pair_as_e2m1({own[0], own[1], own[2], own[3]});
+            own[0] = paired.x, own[1] = paired.y, own[2] = paired.z, own[3] = paired.w;
         }
-#pragma unroll
-        for (int h = 0; h < 2; h++) {
-            const uint4 tail = pair_as_e2m1({q.step[8][h], 0, q.step[8][h + 2], 0});
-            q.step[8][h] = tail.x, q.step[8][h + 2] = tail.y;
-        }
+        const uint4 tail = pair_as_e2m1({q.pair[16], 0, q.pair[17], 0});
+        q.pair[16] = tail.x, q.pair[17] = tail.y;
     }
 
-    DEVICE static void score(const Stage &stage, const Lane &at, const Query &q,
-                             float (&scores)[TILE / 16][4]) {
+    template <int SIXTEENS, int EIGHTS>
+    DEVICE static void score(uint32_t rows, const Lane &at, const Query (&q)[EIGHTS],
+                             Dots<SIXTEENS, EIGHTS> &dots) {
 #pragma unroll
-        for (int j = 0; j < TILE / 16; j++) {
-            const auto row = [&](int token) {
-                return shared_address(stage.rows[TILE / 2 * at.half + row_of(token)]) +
-                       8 * j * PITCH;
-            };
-            uint32_t codes[4];
-            load_matrices(codes, row(at.lane % 8) + (4 * at.quarter + at.lane / 8) * BLOCK_BYTES);
-            uint2 scales[2];
-            uint32_t tail_scales[2];
+        for (int j = 0; j < SIXTEENS; j++) {
+            uint32_t codes[2][4], tail_codes[2];
+            float scales[2][5];
 #pragma unroll
-            for (int i = 0; i < 2; i++) {
-                const uint32_t first = row(2 * at.t + i) + ROW_BYTES;
-                scales[i] = load_shared_8(first + 8 * at.quarter);
-                tail_scales[i] = load_shared_2(first + 32 + at.quarter / 2 * 2);
+            for (int h = 0; h < 2; h++) {
+                const uint32_t group = rows + (16 * j + 8 * h) * PITCH;
+                load_matrices(codes[h], group + row_of(at.lane % 8) * PITCH +
+                                            (4 * at.quarter + at.lane / 8) * BLOCK_BYTES);
+                const uint32_t own = group + row_of(at.g) * PITCH;
+                const uint32_t four = load_shared_2(own + TAIL_AT + tail_start(at) / 2);
+                tail_codes[h] = HAS_E2M1 ? four : __byte_perm(four, 0, 0x4140);
+                const uint2 words = load_shared_8(own + ROW_BYTES + 8 * at.quarter);
+                const float2 low = unpack_pair<Half>(words.x), high = unpack_pair<Half>(words.y);
+                scales[h][0] = low.x, scales[h][1] = low.y;
+                scales[h][2] = high.x, scales[h][3] = high.y;
+                scales[h][4] =
+                    unpack_pair<Half>(load_shared_2(own + ROW_BYTES + 32 + at.quarter / 2 * 2)).x;
             }
 #pragma unroll
-            for (int run = 0; run < 4; run++) {
-                const uint4 key = widen_key(codes[run]);
-                float dots[4] = {};
-                mma_16x8x16<__half>(dots, q.step[2 * run], key.x, key.y);
-                mma_16x8x16<__half>(dots, q.step[2 * run + 1], key.z, key.w);
+            for (int run = 0; run < 5; run++) { // the tail is half a run
+                const uint4 upper = widen_key(run < 4 ? codes[0][run] : tail_codes[0]);
+                const uint4 lower = widen_key(run < 4 ? codes[1][run] : tail_codes[1]);
+                float block[EIGHTS][4] = {};
+                add_step<__half>(block, q, 2 * run, {upper.x, upper.y}, {lower.x, lower.y});
+                if (run < 4)
+                    add_step<__half>(block, q, 2 * run + 1, {upper.z, upper.w}, {lower.z, lower.w});
 #pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    const float2 two =
-                        unpack_pair<Half>(run < 2 ? scales[i % 2].x : scales[i % 2].y);
-                    scores[j][i] += dots[i] * (run % 2 ? two.y : two.x);
-                }
+                for (int i = 0; i < 4 * EIGHTS; i++)
+                    dots[j][i / 4][i % 4] += block[i / 4][i % 4] * scales[i / 2 % 2][run];
             }
-            const uint32_t four = load_shared_2(row(at.g) + TAIL_AT + tail_start(at) / 2);
-            const uint4 key = widen_key(HAS_E2M1 ? four : __byte_perm(four, 0, 0x4140));
-            float dots[4] = {};
-            mma_16x8x16<__half>(dots, q.step[8], key.x, key.y);
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                scores[j][i] += dots[i] * unpack_pair<Half>(tail_scales[i % 2]).x;
         }
     }
     static constexpr float KEY_GAIN = HAS_E2M1 ? 1 : 1 << -E2M1_AS_F16_EXPONENT;
 
-    DEVICE static void load_values(const Stage &stage, const Lane &at, Values &raw) {
-        const uint32_t codes_at =
-            shared_address(&stage.rows[at.lane / 16 * 8 + row_of(at.lane % 8)]
-                                      [(2 * at.warp + at.lane / 8 % 2) * BLOCK_BYTES]);
-        const auto scales_at = [&](int token) {
-            return shared_address(&stage.rows[row_of(token)][ROW_BYTES + 4 * at.warp]);
-        };
+    DEVICE static void load_values(uint32_t rows, const Lane &at, int column, Values &raw) {
+        uint32_t scales[2];
 #pragma unroll
-        for (int j = 0; j < TILE / 8; j += 2) {
-            uint32_t codes[4];
-            load_transposed_matrices(codes, codes_at + 8 * j * PITCH);
-#pragma unroll
-            for (int i = 0; i < 2; i++) {
-                const uint32_t even = load_shared_4(scales_at(2 * at.t) + 8 * (j + i) * PITCH);
-                const uint32_t odd = load_shared_4(scales_at(2 * at.t + 1) + 8 * (j + i) * PITCH);
-                raw[j + i][0] = {codes[2 * i], __byte_perm(even, odd, 0x5410)};
-                raw[j + i][1] = {codes[2 * i + 1], __byte_perm(even, odd, 0x7632)};
-            }
+        for (int i = 0; i < 2; i++) {
+            const uint32_t own = rows + row_of(2 * at.t + i) * PITCH;
+            raw[i] = load_shared_4(own + column / 2);
+            scales[i] = load_shared_2(own + ROW_BYTES + column / 32 * 2);
         }
+        raw[2] = __byte_perm(scales[0], scales[1], 0x5410);
     }
 
-    DEVICE static void widen(const uint2 (&raw)[2], uint32_t (&pairs)[8]) {
+    DEVICE static void widen(const Values &raw, uint32_t (&pairs)[8]) {
         constexpr uint32_t TWO_TO_126 = 0x7e807e80;
 #pragma unroll
-        for (int block = 0; block < 2; block++) {
-            const uint4 tiny = e2m1x8_to_bf16(raw[block].x);
+        for (int half = 0; half < 2; half++) {
+            const uint4 tiny = e2m1x8_to_bf16(__byte_perm(raw[0], raw[1], half ? 0x7632 : 0x5410));
             const uint32_t words[] = {tiny.x, tiny.y, tiny.z, tiny.w};
 #pragma unroll
             for (int i = 0; i < 4; i++)
-                pairs[4 * block + i] =
-                    multiply_pairs<Half>(multiply_pairs<Half>(words[i], TWO_TO_126), raw[block].y);
+                pairs[4 * half + i] =
+                    multiply_pairs<Half>(multiply_pairs<Half>(words[i], TWO_TO_126), raw[2]);
         }
-    }
-
-    DEVICE static int result_column(const Lane &at, int run) { return 32 * run + 8 * at.t; }
-    DEVICE static float result(const float (&sums)[8][4], int h, int run, int i) {
-        return sums[4 * run + i % 4][2 * h + i / 4];
     }
 
   private:
