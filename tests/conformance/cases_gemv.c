@@ -290,6 +290,8 @@ SUITE(gemv) {
         if (begin(t, SMALL, "%s/one_row", kind->name)) one_row(t, kind);
         if (begin(t, LARGE, "%s/far_expert", kind->name)) far_expert(t, kind);
         if (begin(t, SMALL, "%s/tokens_1_to_16/40x272", kind->name)) token_counts(t, kind, 40, 272);
+        if (begin(t, LARGE, "%s/tokens_1_to_16/70x2336", kind->name))
+            token_counts(t, kind, 70, 2336);
         if (begin(t, LARGE, "%s/tokens_1_to_16/96x16384", kind->name))
             token_counts(t, kind, 96, 16384);
         if (begin(t, LARGE, "%s/tokens_1_to_16/2200x1024", kind->name))

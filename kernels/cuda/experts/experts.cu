@@ -157,7 +157,7 @@ bool is_few(const device_info *device, const experts_shape &s) {
         s.tokens * s.picks > FEW_PICKS / part || s.experts > FEW_EXPERTS ||
         s.width >= INT32_MAX / FEW_PICKS / MATH_WARPS)
         return false;
-    // No tensor copy brings a row that ends inside a chunk, and gathering many is slow.
+    // Where rows end inside a chunk, threads gather the tokens and NVFP4's scales, which is slow.
     const Product up = up_of(s), down = down_of(s);
     if (up.padded_k() != up.k || down.padded_k() != down.k)
         return int64_t{s.hidden} * s.width <= 1 << 18;

@@ -79,6 +79,10 @@ Feed feed_of(const Plane &values, const Plane &more, Axes axes, int matrices) {
     Feed feed = {{}, {}, {}, values, more, -1};
     if (try_map(values, values.box, axes, matrices, feed.values_map))
         feed.values.route = Route::TENSOR_MAP;
+    else if (axes == Axes::CHUNKS && values.box.rows % TILE_ROWS == 0)
+        feed.by_chunks = try_map(values, {values.box.rows, 1, LINE_BYTES}, Axes::BYTES, matrices,
+                                 feed.values_map);
+    if (feed.by_chunks) feed.values.route = Route::TENSOR_MAP;
     if (try_map(more, more.box, axes == Axes::LINES ? axes : Axes::BYTES, matrices, feed.more_map))
         feed.more.route = Route::TENSOR_MAP;
     const int chunks = int(values.row_bytes / values.box.chunk_bytes);
@@ -86,7 +90,8 @@ Feed feed_of(const Plane &values, const Plane &more, Axes axes, int matrices) {
     end.chunks = chunks % end.chunks;
     if (end.chunks && try_map(values, end, axes, matrices, feed.end_map))
         feed.end_chunk = chunks - end.chunks, feed.end_bytes = end.bytes();
-    feed.gathered = std::max(feed.values.route, feed.more.route) > Route::TENSOR_MAP;
+    feed.gathered =
+        feed.by_chunks || std::max(feed.values.route, feed.more.route) > Route::TENSOR_MAP;
     return feed;
 }
 

@@ -92,7 +92,8 @@ struct Feed {
     CUtensorMap end_map;
     Plane values, more;
     int end_chunk, end_bytes; // of that box; the first is negative if there is none
-    bool gathered;            // threads copy what has no map
+    bool gathered;            // threads copy what has no map, or it is `by_chunks`
+    bool by_chunks;           // rows end inside a chunk, so the values' map brings one at a time
 
     DEVICE int arrivals() const { return gathered ? HAS_BULK_COPIES + CREW * WARP_SIZE : 1; }
     DEVICE void prefetch_maps() const {
@@ -244,12 +245,15 @@ struct BoxStart {
     }
 };
 
-// Tokens, which are few and long. A lane keeps its column while it goes down the rows.
+// Tokens, which are few and long; on any chip if their rows end inside a chunk. A lane keeps its
+// column while it goes down the rows.
 struct TokenGatherer {
     DEVICE explicit TokenGatherer(const Feed &) {}
 
     DEVICE static bool gather(const Feed &feed, Corner corner, uint32_t slot, int number) {
-        if (!has_whole_pieces(feed.values) || feed.more.route > Route::PIECES) return false;
+        if (!has_whole_pieces(feed.values) ||
+            (feed.more.route != Route::ABSENT && feed.more.route != Route::PIECES))
+            return false;
         gather_columns(feed.values, corner, slot, number);
         if (feed.more.route == Route::PIECES && number == 0)
             gather_columns(feed.more, {0, 0, corner.chunk}, slot, 0);
@@ -388,12 +392,17 @@ template <Axes AXES, bool GATHERS> struct Filler {
     // An empty slot gets its boxes, and is then closed. Their bytes may arrive before that counts
     // them. All boxes of 16-bit tokens share one of their norm's weights.
     DEVICE void add(Corner corner, uint32_t slot, int number) {
-        if (!HAS_BULK_COPIES && gatherer.gather(feed, corner, slot, number)) return;
+        if ((!HAS_BULK_COPIES || (GATHERS && TOKENS)) &&
+            gatherer.gather(feed, corner, slot, number))
+            return;
         constexpr Axes MORE = TOKENS ? Axes::LINES : Axes::BYTES;
         const Plane &values = feed.values, &more = feed.more;
         const Corner of_more = TOKENS ? Corner{0, 0, corner.chunk} : corner;
         const int planes = TOKENS && number ? 1 : 2;
-        if (HAS_BULK_COPIES && (!GATHERS || (leads() && values.route == Route::TENSOR_MAP))) {
+        if (HAS_BULK_COPIES && GATHERS && AXES == Axes::CHUNKS && feed.by_chunks) {
+            if (leads()) map_chunks(corner, slot + number * values.box_bytes);
+        } else if (HAS_BULK_COPIES &&
+                   (!GATHERS || (leads() && values.route == Route::TENSOR_MAP))) {
             const bool ends = AXES != Axes::BYTES && corner.chunk == feed.end_chunk;
             map_plane<AXES>(values, ends ? feed.end_map : feed.values_map, corner,
                             slot + number * values.box_bytes, ring.full(), policy);
@@ -408,6 +417,15 @@ template <Axes AXES, bool GATHERS> struct Filler {
         for (int i = 0; GATHERS && !is_twin() && i < planes; i++)
             if (const Plane &plane = i ? more : values; plane.route > Route::TENSOR_MAP)
                 gather_plane(plane, i ? of_more : corner, slot, number);
+    }
+    DEVICE void map_chunks(Corner corner, uint32_t to) {
+        const Plane &values = feed.values;
+        const int bytes = values.box.rows * LINE_BYTES;
+        const int end = min(corner.chunk + values.box.chunks,
+                            int(divide_up<uint32_t>(values.row_bytes, LINE_BYTES)));
+#pragma unroll 1
+        for (; corner.chunk < end; corner.chunk++, to += bytes, mapped_bytes += bytes)
+            map_plane<Axes::BYTES>(values, feed.values_map, corner, to, ring.full(), policy);
     }
     DEVICE void close() {
         if (HAS_BULK_COPIES && leads()) ring.full().arrive_expecting(mapped_bytes);

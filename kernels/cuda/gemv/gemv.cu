@@ -106,7 +106,7 @@ bool is_few(const device_info *device, const gemv_shape &s) {
                       : s.w_dtype == DCD_E4M3       ? 18
                       : s.n <= few::widest_slice(p) ? 80
                                                     : 34;
-    return !s.routed && passes <= device->processors &&
+    return !s.routed && p.padded_k() == p.k && passes <= device->processors &&
            passes * p.tiles() * p.chunks() <= slots * MATH_WARPS * device->processors;
 }
 
