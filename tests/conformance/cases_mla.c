@@ -176,7 +176,7 @@ static void own_choices(trial *t, kv_format format) {
         if (begin(t, LARGE, "mla_decode/%s/own_choice/130x90/h%d", name, heads))
             random_batch(t, (mla_problem){format, .heads = heads, .own_choice = true}, 130, 90);
     if (begin(t, LARGE, "mla_decode/%s/own_choice/wide_table", name)) {
-        int32_t lengths[256] = {2000};
+        int32_t lengths[300] = {2000};
         for (size_t i = 1; i < COUNT_OF(lengths); i++) lengths[i] = (int32_t)(i % 70);
         check_mla(t, (mla_problem){format, .heads = 11, .lengths = {lengths, COUNT_OF(lengths)},
                                    .own_choice = true});

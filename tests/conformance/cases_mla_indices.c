@@ -36,11 +36,12 @@ static const struct {
     {"row_spoils_its_whole_request", TOPK, true, MLA_TOPK_INDICES, 4 * K + 300, INT32_MAX},
 };
 
-static void one_fault(trial *t, size_t i, kv_format format, int heads) {
+static void one_fault(trial *t, size_t i, kv_format format, int heads, bool own_choice) {
     const op_call call =
         build_mla(t, (mla_problem){format, FAULTS[i].way, .heads = heads, .page_size = PAGE,
                                    .lengths = {LENGTHS, COUNT_OF(LENGTHS)},
-                                   .queries = {QUERIES, FAULTS[i].ragged ? COUNT_OF(QUERIES) : 0}});
+                                   .queries = {QUERIES, FAULTS[i].ragged ? COUNT_OF(QUERIES) : 0},
+                                   .own_choice = own_choice});
     check_bad_value(t, &call, FAULTS[i].tensor, FAULTS[i].position, FAULTS[i].value);
     check(t, &call);
 }
@@ -97,9 +98,12 @@ SUITE(mla_index) {
     for (size_t i = 0; i < COUNT_OF(FAULTS); i++) {
         const kv_format other = (kv_format)(i % FORMAT_COUNT);
         if (begin(t, SMALL, "mla_decode/fp8/bad_index/%s/h8", FAULTS[i].name))
-            one_fault(t, i, KV_FP8, 8);
+            one_fault(t, i, KV_FP8, 8, false);
         if (begin(t, LARGE, "mla_decode/%s/bad_index/%s/h64", FORMAT_NAMES[other], FAULTS[i].name))
-            one_fault(t, i, other, 64);
+            one_fault(t, i, other, 64, false);
+        if (begin(t, LARGE, "mla_decode/%s/bad_index/%s/own_choice",
+                  FORMAT_NAMES[i % 2 ? KV_FP8 : KV_BF16], FAULTS[i].name))
+            one_fault(t, i, i % 2 ? KV_FP8 : KV_BF16, 7, true);
     }
     if (begin(t, SMALL, "mla_decode/fp8/bad_index/ranges_reused")) reuse(t, MLA_MAX_REUSE);
     if (begin(t, SMALL, "mla_decode/fp8/bad_index/ranges_reused_too_often"))

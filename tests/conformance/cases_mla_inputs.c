@@ -410,9 +410,14 @@ static const struct {
 
 SUITE(mla_input) {
     for (size_t i = 0; i < COUNT_OF(INPUTS); i++)
-        for (kv_format format = 0; format < FORMAT_COUNT; format++)
+        for (kv_format format = 0; format < FORMAT_COUNT; format++) {
+            if ((INPUTS[i].formats & MAIN) >> format & 1 &&
+                begin(t, LARGE, "mla_decode/%s/%s/own_choice", FORMAT_NAMES[format],
+                      INPUTS[i].name))
+                INPUTS[i].run(t, (mla_problem){format, .heads = 16, .own_choice = true});
             for (int heads = 16; heads <= 64 && INPUTS[i].formats >> format & 1; heads *= 4)
                 if (begin(t, INPUTS[i].small >> format & 1 ? SMALL : LARGE, "mla_decode/%s/%s/h%d",
                           FORMAT_NAMES[format], INPUTS[i].name, heads))
                     INPUTS[i].run(t, (mla_problem){format, .heads = heads});
+        }
 }

@@ -49,7 +49,8 @@ template <int SLOTS> struct RingBarriers {
     DEVICE void wait_until_full(RingPlace place) { full[place.slot].wait(place.parity); }
 
     // One arrival for the warp. Its loads from the slot must have ended, or the next bulk copy can
-    // overtake them: store something that depends on them first, or call fence_async_proxy.
+    // overtake them: store something that depends on them first, pass a barrier, or call
+    // fence_async_proxy.
     DEVICE void release(RingPlace place) { arrive_as_warp(empty[place.slot]); }
 };
 
