@@ -329,3 +329,24 @@ def test_info_and_stats(daemon, local):
         local.info("colour")
     with decoded.connect(daemon.tcp_url) as far, pytest.raises(ValueError, match="stats_url"):
         far.stats()
+
+
+@pytest.mark.parametrize("x_format", ["bf16", "nvfp4"])
+def test_a_lone_call_on_published_weights_has_the_bits_that_it_has_in_a_step(local, x_format):
+    """On CUDA, a long one takes another kernel."""
+    w, scales = problems.packed(1, 4096, 16384)
+    local.publish({"long": {"w": w, "w_scale": scales}})
+    x, x_scale = problems.packed(2, 1, 16384)
+    given = dict(x=x, x_scale=x_scale) if x_format == "nvfp4" else dict(x=normal(3, 1, 16384))
+    given = {name: local.tensor(tensor) for name, tensor in given.items()}
+    outs = [local.empty((1, 4096), "f32") for _ in range(3)]
+    try:
+        local.nvfp4_gemv(w="long", out=outs[0], **given)
+        with local.record() as step:
+            for out in outs[1:]:
+                step.nvfp4_gemv(w="long", out=out, **given)
+        step.run()
+        alone, *in_step = (local.read(out) for out in outs)
+        assert alone.any() and all(np.array_equal(alone, each) for each in in_step)
+    finally:
+        local.remove("long")
