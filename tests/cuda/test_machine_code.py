@@ -18,7 +18,7 @@ TOOLS = f"{sysconfig.get_path('purelib')}/nvidia/cu13/bin:{os.environ['PATH']}"
 HOPPER = "sm_90a"
 # Formats as mangled names have them.
 WEIGHTS = [f"FormatE{number}E" for number in range(5)]
-CACHES = ["bfloat16", "half", "Fp8I", "Fp8Ds"]
+CACHES = ["bfloat16", "half", "Fp8Rows", "Fp8Ds"]
 # The bytes of stack that a thread may have. Every other kernel has none, so it spills nothing.
 STACKS = {
     "gqa_attend": 240,
@@ -104,7 +104,7 @@ def test_every_format_is_copied_asynchronously_and_multiplied_on_tensor_cores():
 def test_a_chip_uses_the_conversions_that_it_has():
     for chip in chips():
         number, code = int(re.search(r"\d+", chip)[0]), listings(chip)
-        for cache, conversion, first in ("Fp8I", "F16.E4M3", 89), ("Mxfp4", "F16.E2M1", 100):
+        for cache, conversion, first in ("Fp8Rows", "F16.E4M3", 89), ("Mxfp4", "F16.E2M1", 100):
             if number >= first and chip != "sm_90":  # which is another chip's code, on trial
                 (name,) = named(code, "mla_narrow", cache)
                 assert any(conversion in line for line in code[name]), (chip, name)
@@ -131,7 +131,9 @@ def test_the_kernels_have_the_registers_that_their_designs_count_on():
         if chip == HOPPER:
             assert max(kernels[name][0] for name in named(kernels, "attention_mergeILi512E")) <= 64
             for kind in "mla_narrow", "mla_mxfp4", "mla_wide", "mla_dense":
-                assert {kernels[name][0] for name in named(kernels, kind)} == {128}
+                for name in named(kernels, kind):
+                    eight_rows = re.search(r"NarrowShared.*?ELi8ELi8E", name)
+                    assert kernels[name][0] == (80 if eight_rows else 128), name
         # Twelve warps fit an SM.
         assert max(kernels[name][0] for name in named(kernels, "multiply_")) <= 168
 
