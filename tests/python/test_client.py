@@ -334,12 +334,12 @@ def test_info_and_stats(daemon, local):
 @pytest.mark.parametrize("x_format", ["bf16", "nvfp4"])
 def test_a_lone_call_on_published_weights_has_the_bits_that_it_has_in_a_step(local, x_format):
     """On CUDA, a long one takes another kernel."""
-    w, scales = problems.packed(1, 4096, 16384)
+    w, scales = problems.packed(1, 7168, 16384)
     local.publish({"long": {"w": w, "w_scale": scales}})
     x, x_scale = problems.packed(2, 1, 16384)
     given = dict(x=x, x_scale=x_scale) if x_format == "nvfp4" else dict(x=normal(3, 1, 16384))
     given = {name: local.tensor(tensor) for name, tensor in given.items()}
-    outs = [local.empty((1, 4096), "f32") for _ in range(3)]
+    outs = [local.empty((1, 7168), "f32") for _ in range(3)]
     try:
         local.nvfp4_gemv(w="long", out=outs[0], **given)
         with local.record() as step:
