@@ -158,6 +158,7 @@ static dcd_code run_pass(scheduler *s, lane *l, const pass *p, dcd_error *error)
     call_list product = {.calls = &call, .count = 1};
     int failed_call;
     TRY(call_list_plan(&product, &s->plans, &failed_call, error));
+    call.context.lone = false; /* it starts beside the gathering */
     if (!workspace_holds(&m->workspace, product.needs))
         TRY(resize_workspace(s, l, workspace_cover(m->workspace.size, product.needs), error));
     if (m->repeats == REPEATS_TO_RECORD && record_pass(s, l, p, &product))
