@@ -5,7 +5,7 @@
 // only their loads are left to do. It writes nothing until then. A block finds the same pieces as
 // its twin, and for piece i of a pass of n it merges the i-th n-th of that pass's results. A thread
 // takes eight columns at a time from a few partials; where there are more, several threads share
-// the columns. The order of the additions depends on nothing but the pass and the attention kernel.
+// the columns. The order of the additions depends on nothing but the pass and the two kernels.
 #include "kernels/gpu/attention/kernels.h"
 #include "kernels/gpu/attention/results.cuh"
 
