@@ -26,13 +26,7 @@ struct Place {
 
 // A named barrier for a warpgroup, or so many THREADS, that also tells whether any votes yes.
 template <int THREADS = GROUP_THREADS> DEVICE bool any_in_group(int barrier, bool vote) {
-    uint32_t any;
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; bar.red.or.pred p, %1, %3, p;"
-                 "selp.u32 %0, 1, 0, p; }"
-                 : "=r"(any)
-                 : "r"(barrier), "r"(uint32_t{vote}), "n"(THREADS)
-                 : "memory");
-    return any;
+    return named_barrier_any(barrier, THREADS, vote);
 }
 
 // Which way an operand's neighbours in shared memory run.
