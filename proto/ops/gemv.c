@@ -93,6 +93,7 @@ dcd_code bind_gemv(const op_call *call, op_checked *checked, dcd_error *error) {
     const weight_stack w = weights_of(call);
     gemv_args *args = &checked->args.gemv;
     NVFP4_GEMV_TENSORS(BIND_OPERAND)
+    if (is_nvfp4(call, GEMV_X)) args->x.dtype = DCD_E2M1; /* which may come typed as u8 */
     if (w.blocked) {
         args->w_scale = operand_of(call, GEMV_W_SCALE, 2);
         args->x_scale = operand_of(call, GEMV_X_SCALE, 2);
@@ -102,7 +103,7 @@ dcd_code bind_gemv(const op_call *call, op_checked *checked, dcd_error *error) {
 
     gemv_shape *shape = &args->shape;
     shape->w_dtype = w.format;
-    shape->x_dtype = is_nvfp4(call, GEMV_X) ? DCD_E2M1 : args->x.dtype;
+    shape->x_dtype = args->x.dtype;
     shape->out_dtype = args->out.dtype;
     shape->m = (int32_t)w.rows;
     shape->k = (int32_t)w.k;

@@ -52,7 +52,6 @@ bool describe_single(const gemv_args &args, const op_context *context, single::J
     job = single::describe(product, args.w, args.w_scale,
                            early ? single::Start::EARLY : single::Start::LATE);
     job.x = args.x;
-    job.x.dtype = shape.x_dtype; // NVFP4 codes may come typed as u8
     job.x_scale = args.x_scale;
     job.norm_weight = args.norm_weight.data;
     job.norm = describe_norm(product, args.norm_weight, args.norm_eps, args.norm_offset);
