@@ -114,10 +114,12 @@ static dcd_code note_reads(program *p, int index, const op_call *call, history *
         const op_tensor *read = &call->tensors[i];
         const bool written = footprint_meets(&past->written, read);
         if (!written && !given->temporary[i]) p->constants[index] |= 1U << i;
-        if (!written && given->temporary[i] && !(p->written[index] & 1U << i) &&
-            layout_count(&read->layout) > 0)
-            return fail(error, DCD_BAD_ARGUMENT, "%s: no earlier call writes this temporary",
-                        info->tensors[i].name);
+        const op_tensor part = {given->call.tensors[i].data, read->layout};
+        if (given->temporary[i] && !(p->written[index] & 1U << i) &&
+            layout_count(&read->layout) > 0 &&
+            !(written && temporaries_may_hold(&past->temporaries, given->temporary[i], &part)))
+            return fail(error, DCD_BAD_ARGUMENT, "%s: no earlier call writes %s temporary",
+                        info->tensors[i].name, written ? "some of this" : "this");
         if (!open && footprint_meets(&past->written_in_part, read))
             return fail(error, DCD_BAD_ARGUMENT,
                         "%s: an earlier call writes only as many of its rows as a run has, so it "
@@ -134,11 +136,11 @@ static dcd_code note_uses(const program *p, int index, const op_call *call, hist
         if (!call->tensors[i].layout.dtype) continue;
         const op_tensor *used = &call->tensors[i];
         const op_tensor *tensor = &given->call.tensors[i];
+        const bool writes = p->written[index] & 1U << i;
         if (given->temporary[i])
             TRY(temporaries_note(&past->temporaries, given->temporary[i], index,
-                                 (uintptr_t)tensor->data + (uint64_t)dcd_layout_span(&used->layout),
-                                 error));
-        if (!(p->written[index] & 1U << i)) continue;
+                                 &(op_tensor){tensor->data, used->layout}, writes, error));
+        if (!writes) continue;
         TRY(footprint_add(&past->written, used, error));
         if (layout_is_open(&tensor->layout))
             TRY(footprint_add(&past->written_in_part, used, error));

@@ -14,6 +14,7 @@ typedef struct temporary {
     uint16_t number;
     int first, last; /* calls */
     uint64_t bytes, offset;
+    uint64_t written, written_from, written_to; /* the sum of all writes, and their bounds */
     struct temporary *above; /* among the living, by offset */
     UT_hash_handle hh;
 } temporary;
@@ -24,14 +25,32 @@ static temporary *find(const temporary_table *table, uint16_t number) {
     return found;
 }
 
-dcd_code temporaries_note(temporary_table *table, uint16_t number, int call, uint64_t end,
-                          dcd_error *error) {
+static uint64_t end_of(const op_tensor *part) {
+    return (uintptr_t)part->data + (uint64_t)dcd_layout_span(&part->layout);
+}
+
+/* Repeated rows count once. */
+static uint64_t distinct_bytes(dcd_layout layout) {
+    for (int axis = 0; axis < layout.ndim; axis++)
+        if (layout.strides[axis] == 0) layout.shape[axis] = MIN(layout.shape[axis], 1);
+    return (uint64_t)MIN(layout_bytes(&layout), dcd_layout_span(&layout));
+}
+
+bool temporaries_may_hold(const temporary_table *table, uint16_t number, const op_tensor *part) {
+    const temporary *t = find(table, number);
+    return t && distinct_bytes(part->layout) <= t->written &&
+           (uintptr_t)part->data >= t->written_from && end_of(part) <= t->written_to;
+}
+
+dcd_code temporaries_note(temporary_table *table, uint16_t number, int call, const op_tensor *part,
+                          bool writes, dcd_error *error) {
     temporary *t = find(table, number);
     if (!t) {
         t = calloc(1, sizeof *t);
         if (t) {
             t->number = number;
             t->first = call;
+            t->written_from = UINT64_MAX;
             HASH_ADD(hh, table->all, number, sizeof number, t);
         }
         if (!t || !t->hh.tbl) {
@@ -40,7 +59,11 @@ dcd_code temporaries_note(temporary_table *table, uint16_t number, int call, uin
         }
     }
     t->last = call;
-    t->bytes = MAX(t->bytes, round_up(end, ALIGNMENT));
+    t->bytes = MAX(t->bytes, round_up(end_of(part), ALIGNMENT));
+    if (!writes) return DCD_OK;
+    t->written += distinct_bytes(part->layout);
+    t->written_from = MIN(t->written_from, (uintptr_t)part->data);
+    t->written_to = MAX(t->written_to, end_of(part));
     return DCD_OK;
 }
 

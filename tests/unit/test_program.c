@@ -87,6 +87,34 @@ static void a_temporary_must_be_written_first(void **state) {
     assert_string_equal(error.message, "src: no earlier call writes this temporary");
 }
 
+/* Each write is the left or the right half of every row, and then all of it is read. */
+static dcd_code read_after_halves(const int *halves, int count) {
+    program_call *calls = calloc((size_t)count + 1, sizeof *calls);
+    for (int i = 0; i <= count; i++) {
+        const bool reads = i == count;
+        op_tensor part = {NULL, DCD_LAYOUT(DCD_F32, DCD_TOKENS, WIDTH)};
+        if (!reads) part.layout.shape[1] /= 2;
+        if (!reads && halves[i]) part.data = (char *)32; /* half a row */
+        op_call_init(&calls[i].call, OP_COPY);
+        calls[i].call.tensors[COPY_SRC] = reads ? part : (op_tensor){source, part.layout};
+        calls[i].call.tensors[COPY_DST] = reads ? (op_tensor){target, part.layout} : part;
+        calls[i].temporary[reads ? COPY_SRC : COPY_DST] = 1;
+    }
+    program *p;
+    TRY(program_create(calls, count + 1, (dcd_sizes){.tokens = MOST}, &p, &failed_call, &error));
+    program_free(p);
+    return DCD_OK;
+}
+
+static void a_temporary_must_be_written_whole(void **state) {
+    (void)state;
+    assert_int_equal(read_after_halves((int[]){1, 0}, 2), DCD_OK);
+    assert_int_equal(read_after_halves((int[]){0}, 1), DCD_BAD_ARGUMENT);
+    assert_int_equal(read_after_halves((int[]){0, 0}, 2), DCD_BAD_ARGUMENT);
+    assert_int_equal(read_after_halves((int[]){1, 1}, 2), DCD_BAD_ARGUMENT);
+    assert_string_equal(error.message, "src: no earlier call writes some of this temporary");
+}
+
 static void constants_are_what_no_earlier_call_writes(void **state) {
     (void)state;
     static float wide[3 * MOST][WIDTH];
@@ -178,6 +206,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(temporaries_share_memory_unless_their_lives_meet),
         cmocka_unit_test(a_temporary_must_be_written_first),
+        cmocka_unit_test(a_temporary_must_be_written_whole),
         cmocka_unit_test(constants_are_what_no_earlier_call_writes),
         cmocka_unit_test(interleaved_tensors_do_not_count_as_written),
         cmocka_unit_test(a_back_end_may_join_calls),
