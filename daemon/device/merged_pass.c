@@ -16,10 +16,11 @@ enum { SHARED_TENSORS = 1 << GEMV_W | 1 << GEMV_W_SCALE | 1 << GEMV_ALPHA | 1 <<
 typedef struct pass {
     op_checked call;
     copy_span gather[GEMV_MAX_TOKENS], scatter[GEMV_MAX_TOKENS];
+    uint32_t *done; /* which the pass signals itself, or NULL if a client's copies follow it */
 } pass;
 
 /* What a lane keeps for the passes that it leads. Clients that meet once tend to meet again, and a
- * graph starts their pass sooner than three launches do. */
+ * graph starts their pass sooner than four launches do. */
 typedef struct merge_state {
     char *scratch;
     uint64_t scratch_bytes;
@@ -102,7 +103,9 @@ static void describe_pass(const lane *l, flight *f, pass *p) {
 
     int n = 0;
     const job *j;
+    p->done = (uint32_t *)&f->device->done;
     DL_FOREACH (f->jobs, j) {
+        if (j->after.count > 0) p->done = NULL;
         const gemv_args *own = &first_call_of(j)->args.gemv;
         for (int token = 0; token < own->shape.n; token++, n++) {
             p->gather[n] =
@@ -123,7 +126,8 @@ static dcd_code enqueue_pass(const scheduler *s, lane *l, const pass *p, call_li
     int failed_call;
     TRY(s->api->copy_spans(l->stream, p->gather, tokens, error));
     TRY(call_list_launch(product, &site, &failed_call, error));
-    return s->api->copy_spans(l->stream, p->scatter, tokens, error);
+    TRY(s->api->copy_spans(l->stream, p->scatter, tokens, error));
+    return p->done ? s->api->signal(l->stream, p->done, ALL_DONE, error) : DCD_OK;
 }
 
 static bool record_pass(scheduler *s, lane *l, const pass *p, call_list *product) {
@@ -166,21 +170,25 @@ static dcd_code run_pass(scheduler *s, lane *l, const pass *p, dcd_error *error)
     return enqueue_pass(s, l, p, &product, error);
 }
 
-static dcd_code launch_pass(scheduler *s, lane *l, flight *f, dcd_error *error) {
-    pass p;
+static dcd_code launch_pass(scheduler *s, lane *l, const flight *f, const pass *p,
+                            dcd_error *error) {
     const job *j;
-    describe_pass(l, f, &p);
     DL_FOREACH (f->jobs, j) TRY(launch_copies(s, l, j->before, error));
-    TRY(run_pass(s, l, &p, error));
+    TRY(run_pass(s, l, p, error));
     DL_FOREACH (f->jobs, j) TRY(launch_copies(s, l, j->after, error));
     return DCD_OK;
 }
 
 void merge_launch(scheduler *s, lane *l, flight *f) {
     dcd_error error;
-    const dcd_code code = launch_pass(s, l, f, &error);
+    pass p;
+    describe_pass(l, f, &p);
+    const dcd_code code = launch_pass(s, l, f, &p, &error);
     exit_if_device_lost(code, &error);
-    launch_signal(s, l, f);
+    if (code == DCD_OK && p.done)
+        f->awaited = ALL_DONE;
+    else
+        launch_signal(s, l, f);
     job *j;
     DL_FOREACH (f->jobs, j) {
         if (code != DCD_OK) j->error = error;
