@@ -288,18 +288,19 @@ __global__ void __launch_bounds__(THREADS, blocks_per_sm(BLOCKS, 2))
     const bool live = request.live && entries >= 0;
 
     wait_for_previous_grid();
+    finish_idle(head, index, task, live);
+    if (!live) return;
     const auto take_step = [&](int done, int on_log) {
         const int count = min(request.count - done, int{LOG_TOKENS});
         run<F32>(head, {request.source, on_log, request.first + done, count}, shared);
     };
     // In the rare loop, all that is the same for each step is held in registers, and spills.
-    if (live) take_step(0, entries);
+    take_step(0, entries);
 #pragma unroll 1
-    for (int done = LOG_TOKENS; live && done < request.count; done += LOG_TOKENS) {
+    for (int done = LOG_TOKENS; done < request.count; done += LOG_TOKENS) {
         __syncthreads();
         take_step(done, LOG_TOKENS);
     }
-    finish_idle(head, index, task, live);
 }
 
 } // namespace gdn::logged
