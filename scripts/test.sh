@@ -57,7 +57,7 @@ with_package() {
     PYTHONPATH=$PWD/client/python OMP_NUM_THREADS=1 run_pytest "$@"
 }
 
-test_python() { with_package build tests/python; }
+test_python() { with_package build tests/python -n 2 --dist loadfile; }
 test_models() { with_package build tests/models; }
 test_frontend() { with_package build tests/frontend -n 2 --dist loadfile; }
 
