@@ -20,14 +20,15 @@ struct HeadStart {
 template <int WINDOW> class HeadStartCursor : Cursor<WINDOW> {
   public:
     DEVICE HeadStartCursor(const Schedule<WINDOW> &schedule, const HeadStart &start)
-        : Cursor<WINDOW>(schedule), start(start), unused(start.found) {}
+        : Cursor<WINDOW>(schedule), start(start) {
+        if (start.found) this->slot = UNUSED;
+    }
 
     DEVICE bool next(const Params &p, Piece &piece) {
-        if (!unused) return Cursor<WINDOW>::next(p, piece);
+        if (this->slot != UNUSED) return Cursor<WINDOW>::next(p, piece);
         piece = start.piece;
         this->slot = start.slot;
         this->at = start.at;
-        unused = false;
         return true;
     }
 
@@ -40,8 +41,8 @@ template <int WINDOW> class HeadStartCursor : Cursor<WINDOW> {
     }
 
   private:
+    static constexpr int UNUSED = -1; // in place of a slot, until the first step has been given
     const HeadStart &start;
-    bool unused;
 };
 
 // While the block plans, 128 threads warm the L2 with the indices and queries that this team needs
@@ -85,13 +86,17 @@ template <int WINDOW> class Guess {
     }
     DEVICE Bounds read_again(const Params &p) const { return Schedule<WINDOW>::own_bounds(p); }
 
-    // In place of `failed`, where the indices are settled.
-    DEVICE void confirm() { unconfirmed = false; }
+    // In place of `failed`, where the indices are settled. Forgetting frees the registers.
+    DEVICE void confirm() {
+        unconfirmed = checkable = false;
+        before = {};
+    }
 
     // A barrier. A thread may have `doubts` of its own.
     DEVICE bool failed(const Bounds &again, bool doubts = false) {
-        unconfirmed = false;
-        return __syncthreads_or(doubts || !checkable || !again.same_as(before));
+        doubts = doubts || !checkable || !again.same_as(before);
+        confirm();
+        return __syncthreads_or(doubts);
     }
 
   private:

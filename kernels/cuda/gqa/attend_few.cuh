@@ -1,4 +1,4 @@
-// One warp's arithmetic for 8 or 16 query rows, on mma.m16n8k16. The cache is the A operand, so
+// One warp's arithmetic for 8 to 32 query rows, on mma.m16n8k16. The cache is the A operand, so
 // that eight query rows cost half of what 16 do. Lane 4 g + t holds query rows 2 t and 2 t + 1 of
 // each eight, and of each 16 tokens or columns two that belong to g.
 #ifndef DECODED_KERNELS_CUDA_GQA_ATTEND_FEW_CUH
@@ -13,19 +13,22 @@ template <class T> class FewRows {
   public:
     using Slot = typename Shared<T>::Slot;
 
-    DEVICE FewRows(const Params &p, Shared<T> &s, const Piece &piece) : s(s) {
+    DEVICE FewRows(const Params &p, Shared<T> &s, const Piece &piece)
+        : s(s), end(T::APART || first_row >= piece.rows
+                        ? 0
+                        : piece.visible(p, min(first_row + T::GROUP_ROWS, piece.rows) - 1)) {
 #pragma unroll
-        for (int i = 0; i < OWN_ROWS; i++) {
-            visible[i] = piece.visible(p, min(row(i), piece.rows - 1)) - T::first_token() - g;
-            references[i] = LOWEST_SCORE;
-        }
+        for (float &x : references) x = LOWEST_SCORE;
     }
+
+    // False once the warp's rows see none of the tile.
+    DEVICE bool sees_more() const { return any_lane(position < end); }
 
     DEVICE void score(const Slot &keys) {
         // With few sums, every mma would wait for the last.
-        constexpr int CHAINS = SIXTEENS * EIGHTS == 1 ? 4 : 2;
-        const uint32_t query = shared_address(&s.queries[lane % 8][lane / 8]);
-        const uint32_t key = shared_address(&keys[lane % 16][lane / 16]);
+        constexpr int CHAINS = SIXTEENS * EIGHTS == 1 ? 4 : SIXTEENS * EIGHTS <= 4 ? 2 : 1;
+        const uint32_t query = shared_address(&s.queries[first_row + lane % 8][lane / 8]);
+        const uint32_t key = shared_address(&keys[first_token + lane % 16][lane / 16]);
         float dots[CHAINS][SIXTEENS][EIGHTS][4] = {};
 #pragma unroll
         for (int part = 0; part < T::COLUMNS / 32; part++) {
@@ -47,12 +50,16 @@ template <class T> class FewRows {
             const auto dot = [&](int c) {
                 return dots[c][token / 16][i / 2][token / 8 % 2 * 2 + i % 2];
             };
-            x = dot(0) + dot(1);
+            x = dot(0);
+            if constexpr (CHAINS >= 2) x += dot(1);
             if constexpr (CHAINS == 4) x += dot(2) + dot(3);
-            x = token < visible[i] ? x * s.to_log2[row(i)] : -INFINITY;
+            x *= s.to_log2[row(i)];
         });
-#pragma unroll
-        for (int &tokens : visible) tokens -= T::STRIDE;
+        if (any_lane(s.visible[first_row] - position < T::TILE))
+            for_each_score([&](float &x, int i, int token) {
+                if (token >= s.visible[row(i)] - position - g) x = -INFINITY;
+            });
+        position += T::STRIDE;
     }
 
     DEVICE void add(const Slot &values) {
@@ -63,10 +70,10 @@ template <class T> class FewRows {
 
     // Leaves the warp's part of the results in shared memory.
     DEVICE void finish(int) const {
-        const int warp = T::warp();
+        const int part = T::part();
 #pragma unroll
         for (int i = 0; i < OWN_ROWS; i++) {
-            float *own = s.sums.of[warp][row(i)];
+            float *own = s.sums.of[part][row(i)];
 #pragma unroll
             for (int c = 0; c < BLOCKS; c++) {
                 const float first = sums[c][i / 2][i % 2], second = sums[c][i / 2][2 + i % 2];
@@ -75,23 +82,26 @@ template <class T> class FewRows {
                 else
                     own[16 * c + g] = first, own[16 * c + g + 8] = second;
             }
-            if (g == 0) s.sums.totals[warp][row(i)] = {sums[BLOCKS][i / 2][i % 2], references[i]};
+            if (g == 0) s.sums.totals[part][row(i)] = {sums[BLOCKS][i / 2][i % 2], references[i]};
         }
     }
 
   private:
     using Half = typename T::Half;
-    static constexpr int EIGHTS = T::ROWS / 8, OWN_ROWS = 2 * EIGHTS; // of query rows
+    static constexpr int EIGHTS = T::GROUP_ROWS / 8, OWN_ROWS = 2 * EIGHTS; // of query rows
     static constexpr int SIXTEENS = T::TILE / 16, BLOCKS = T::COLUMNS / 16;
 
     Shared<T> &s;
     const int lane = T::lane(), g = lane / 4;
-    int visible[OWN_ROWS]; // tokens, from this tile's number g
+    const int first_row = T::group() * T::GROUP_ROWS,
+              first_token = T::APART ? 0 : T::part() * T::TILE;
+    const int end;                      // of what its rows see, unless the warps are apart
+    int position = T::part() * T::TILE; // of the next tile, in the piece
     bool fresh = true;
     float scores[OWN_ROWS][2 * SIXTEENS], references[OWN_ROWS];
     float sums[BLOCKS + 1][EIGHTS][4] = {}; // the last is for a column of ones
 
-    DEVICE int row(int i) const { return i / 2 * 8 + lane % 4 * 2 + i % 2; }
+    DEVICE int row(int i) const { return first_row + i / 2 * 8 + lane % 4 * 2 + i % 2; }
 
     // Calls visit(score, i, token) for query row `row(i)` and token g + `token`.
     template <class Visit> DEVICE void for_each_score(Visit visit) {
@@ -179,7 +189,7 @@ template <class T> class FewRows {
                 mma_16x8x16<Half>(sums[c][e], a, weights[e][0], weights[e][1]);
         };
         const uint32_t address =
-            shared_address(&values[16 * j + lane % 8 + lane / 16 * 8][lane / 8 % 2]);
+            shared_address(&values[first_token + 16 * j + lane % 8 + lane / 16 * 8][lane / 8 % 2]);
 #pragma unroll
         for (int c = 0; c < BLOCKS; c += 2) {
             uint32_t a[2][4];

@@ -17,11 +17,11 @@ DEVICE void run_apart(Shared<T> &s, const Piece &piece, Loader<T> &loader, FewRo
     auto &keys = s.slots[2 * T::warp()], &values = s.slots[2 * T::warp() + 1];
 #pragma unroll 1
     for (int left = piece.count - T::first_token(); left > 0; left -= T::STRIDE) {
+        loader.next_tile();
         wait_for_async_groups<1>();
         __syncwarp();
         attention.score(keys);
         __syncwarp();
-        loader.next_tile();
         loader.start_keys(keys);
         wait_for_async_groups<1>();
         __syncwarp();
@@ -32,13 +32,13 @@ DEVICE void run_apart(Shared<T> &s, const Piece &piece, Loader<T> &loader, FewRo
 }
 
 // The barrier that shows one slot full also shows the one before it free.
-template <class T>
+template <class T, class Attention>
 DEVICE void run_together(Shared<T> &s, const Piece &piece, Loader<T> &loader,
-                         ManyRows<T> &attention) {
+                         Attention &attention) {
     loader.next_tile();
     loader.start_keys(s.slots[2]);
 #pragma unroll 1
-    for (int left = piece.count, slot = 0; left > 0; left -= T::TILE, slot ^= 2) {
+    for (int left = piece.count, slot = 0; left > 0; left -= T::STRIDE, slot ^= 2) {
         const bool busy = attention.sees_more();
         wait_for_async_groups<2>();
         __syncthreads();
@@ -68,8 +68,9 @@ DEVICE bool attend_piece(const Params &p, Shared<T> &s, const Piece &piece, Gues
     const Bounds again = doubted ? guess.read_again(p) : Bounds{};
     const int entry = doubted ? loader.read_again() : 0;
     loader.start_values(s.slots[first_slot + 1]);
-    std::conditional_t<T::APART, FewRows<T>, ManyRows<T>> attention(p, s, piece);
-    queries.store(s, key_factor * p.sm_scale * LOG2_E);
+    std::conditional_t<T::PROMPT, ManyRows<T>, FewRows<T>> attention(p, s, piece);
+    queries.store(p, piece, s, key_factor * p.sm_scale * LOG2_E);
+    if (T::thread() == 0) s.value_factor = value_factor;
     if (!doubted) {
         guess.confirm();
         __syncthreads();
@@ -85,7 +86,7 @@ DEVICE bool attend_piece(const Params &p, Shared<T> &s, const Piece &piece, Gues
         run_together(s, piece, loader, attention);
     __syncthreads();
     attention.finish(piece.rows);
-    store_results<T>(p, piece, s.sums, value_factor);
+    store_results<T>(p, piece, s.sums, s.value_factor);
     __syncthreads();
     return true;
 }
@@ -110,6 +111,7 @@ template <class T> DEVICE bool attend_pieces(const Params &p, Shared<T> &s, Gues
 template <class T>
 __global__ void __maxnreg__(T::REGISTERS) gqa_attend(const __grid_constant__ Params p) {
     extern __shared__ __align__(128) char memory[];
+    __builtin_assume(p.shape.addressing == KV_TABLE);
     Guess<WINDOW> guess(p);
 #pragma unroll 1
     while (!attend_pieces(p, *reinterpret_cast<Shared<T> *>(memory), guess)) {

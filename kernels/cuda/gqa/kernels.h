@@ -7,6 +7,7 @@
 namespace gqa {
 
 AttentionKernel token_kernel(int columns, bool fp8, int rows);
+AttentionKernel draft_kernel(int columns, bool fp8, int rows); // there may be none
 AttentionKernel prompt_kernel(int columns, bool fp8);
 
 } // namespace gqa

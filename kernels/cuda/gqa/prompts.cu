@@ -4,8 +4,8 @@
 namespace gqa {
 
 template <int COLUMNS> static AttentionKernel with_warps_together(bool fp8) {
-    return fp8 ? describe<Tiling<COLUMNS, true, 128, 8, 64>>(6)
-               : describe<Tiling<COLUMNS, false, 128, 8, 64>>(6);
+    return fp8 ? describe<Tiling<COLUMNS, true, 128, 8, 8, 64>>(6)
+               : describe<Tiling<COLUMNS, false, 128, 8, 8, 64>>(6);
 }
 
 AttentionKernel prompt_kernel(int columns, bool fp8) {

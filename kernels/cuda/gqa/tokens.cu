@@ -6,7 +6,7 @@ namespace gqa {
 template <int COLUMNS, bool FP8, int ROWS> static AttentionKernel with_warps_apart() {
     constexpr int ROW_BYTES = FP8 ? COLUMNS : 2 * COLUMNS;
     constexpr int UNIT_SHIFT = ROW_BYTES == 512 ? 6 : 7;
-    using T = Tiling<COLUMNS, FP8, ROWS, COLUMNS == 64 ? 8 : 4, ROW_BYTES == 512 ? 16 : 32>;
+    using T = Tiling<COLUMNS, FP8, ROWS, 1, COLUMNS == 64 ? 8 : 4, ROW_BYTES == 512 ? 16 : 32>;
     return describe<T>(UNIT_SHIFT);
 }
 

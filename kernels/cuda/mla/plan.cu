@@ -1,6 +1,6 @@
 // mla_decode's choice of kernel. kernels/gpu/attention/plan.cuh has the rest of the host side.
+#include "kernels/cuda/attention/estimate.cuh"
 #include "kernels/cuda/mla/kernels.h"
-#include "kernels/gpu/attention/plan.cuh"
 #include "kernels/gpu/ops.h"
 
 namespace mla {
@@ -41,29 +41,25 @@ Cost cost_of(kv_format format, const AttentionKernel &kernel) {
     case 32:
         return {7, 2.76, 1.67};
     default:
-        return plain ? Cost{5.53, 3.17, 2.19} : Cost{11.96, 3.63, 2.69};
+        return plain ? Cost{5.53, 3.17, 2.19} : Cost{9.8, 2.8, 2.3};
     }
 }
 
-// If all requests are alike.
 float likely_time(const attention_args &args, const AttentionKernel &kernel, int processors) {
-    const mla_decode_shape &shape = args.shape;
-    const Split split = choose_split(shape, kernel, processors);
-    const int64_t passes = count_passes(shape, split), teams = split.teams;
-    const int64_t lists = shape.addressing == KV_TOPK ? shape.tokens : shape.batch;
-    const int64_t units = passes * divide_up(likely_rows(args), lists << split.unit_shift);
-    const bool cut = passes % teams != 0;
-    const int64_t pieces = divide_up(passes, teams) + (cut && teams % passes != 0);
-    const int64_t busy = std::min(teams, units), rows = divide_up(units, teams) << split.unit_shift;
-    const int64_t partials = cut ? busy * std::min(usual_rows(shape), split.team_rows) : 0;
-    const Cost cost = cost_of(shape.format, kernel);
-    return cost.call + cost.piece * pieces + cost.rows * rows / 64 + PARTIAL_COST * partials +
-           (busy > MANY_PIECES * passes ? MEETING_COST : 0);
+    const Load load = likely_load(args, kernel, processors);
+    const Cost cost = cost_of(args.shape.format, kernel);
+    return cost.call + cost.piece * load.pieces + cost.rows * load.cache_rows / 64 +
+           PARTIAL_COST * load.partials +
+           (load.busy_teams > MANY_PIECES * load.passes ? MEETING_COST : 0);
 }
 
-// A call that says how it is to be split gets its kernel from its shape alone.
+// A call that says how it is to be split gets its kernel and grid from its shape alone.
+bool has_fixed_split(const mla_decode_shape &shape) {
+    return shape.batch_invariant || shape.num_splits > 0;
+}
+
 Kernels other_kernels(const mla_decode_shape &shape) {
-    return shape.batch_invariant || shape.num_splits > 0 ? Kernels{} : narrow_kernels(shape.format);
+    return has_fixed_split(shape) ? Kernels{} : narrow_kernels(shape.format);
 }
 
 dcd_code plan_decode(const device_info *device, const op_shape *op, op_plan *plan,
@@ -89,11 +85,12 @@ dcd_code launch(const op_plan *plan, const op_args *op, const op_context *contex
                 dcd_error *error) {
     const attention_args &args = op->mla_decode;
     Choice choice = load_choice<Choice>(plan);
-    const auto time = [&](const AttentionKernel &kernel) {
-        return likely_time(args, kernel, choice.processors);
-    };
+    // A narrow block's pieces cost too little to leave SMs idle for, and so does one of many.
+    if (!has_fixed_split(args.shape) && choice.attention.block_rows > 24 &&
+        likely_load(args, choice.attention, choice.processors).pieces <= 2)
+        take_if_quicker(choice, args, choice.attention, true, likely_time);
     for (const AttentionKernel &other : other_kernels(args.shape))
-        if (other.kernel && time(other) < time(choice.attention)) choice.attention = other;
+        if (other.kernel) take_if_quicker(choice, args, other, false, likely_time);
     if (choice.attention.blocks_per_processor == 1 && !is_settled(args, context->constants))
         keep_blocks_apart(choice);
     return launch_choice(choice, op, context, error);

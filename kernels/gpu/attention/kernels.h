@@ -10,6 +10,8 @@ namespace attention {
 
 using Kernel = void (*)(Params);
 
+constexpr int MAX_PIECES = 8 * WARP_SIZE; // of one pass: eight to each lane of a merging warp
+
 // Launched as a dependent of whatever came before. It must call
 // wait_for_previous_grid before it writes a tensor or relies on one. Unless the indices are
 // settled, it calls start_next_grid only after that.
@@ -17,9 +19,9 @@ struct AttentionKernel {
     Kernel kernel; // null: there is none for this shape
     int threads, shared_bytes;
     int block_rows, unit_shift; // see Split
-    int blocks_per_processor = 1;
+    int blocks_per_processor = 1, most_teams = MAX_PIECES;
 };
-using Kernels = std::array<AttentionKernel, 4>;
+using Kernels = std::array<AttentionKernel, 5>;
 
 // Its blocks wait beside the attention kernel's if that leaves them 16384 registers and 9 KiB of
 // shared memory. Otherwise they start as those end, which costs about a microsecond.
@@ -31,7 +33,6 @@ constexpr int FEW_MERGE_THREADS = MERGE_THREADS / 2, FEW_MERGE_REGISTERS = 80 * 
 __host__ __device__ constexpr int most_merge_threads(int value_columns) {
     return WARP_SIZE > 32 ? MERGE_THREADS : value_columns == MLA_VALUE ? 1024 : 768;
 }
-constexpr int MAX_PIECES = 8 * WARP_SIZE; // of one pass: eight to each lane of a warp
 // For a pass of more pieces than this, MLA has a merge kernel whose warps *meet*. Each of its
 // threads takes some dynamic shared memory.
 constexpr int MANY_PIECES = 32, MEETING_BYTES = 8;

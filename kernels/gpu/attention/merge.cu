@@ -19,7 +19,7 @@ DEVICE int block_count() { return gridDim.x * gridDim.y; }
 
 // The calling warp is one of `warps` that write the queries from `first` to before `end`.
 DEVICE void zero_queries(const Params &p, int first, int end, int warp = 0, int warps = 1) {
-    const int lane = threadIdx.x % WARP_SIZE, heads = p.shape.kv_heads * p.shape.heads;
+    const int lane = this_thread() % WARP_SIZE, heads = p.shape.kv_heads * p.shape.heads;
 #pragma unroll 1
     for (int number = warp; number < (end - first) * heads; number += warps) {
         const QueryRow row = {first + number / heads, number % heads};
@@ -40,7 +40,7 @@ DEVICE void report(const Params &p, uint64_t fault) {
 // while its first plans.
 constexpr int ZEROING_WARPS = 3;
 DEVICE void zero_idle_queries(const Params &p, bool bad_call) {
-    const int own = static_cast<int>(threadIdx.x / WARP_SIZE) - 1;
+    const int own = static_cast<int>(this_thread() / WARP_SIZE) - 1;
     if (own < 0 || own >= ZEROING_WARPS) return;
     const int warp = own * block_count() + block_number(), warps = ZEROING_WARPS * block_count();
     const int tokens = p.shape.tokens;
@@ -70,11 +70,12 @@ DEVICE void zero_offenders(const Params &p) {
     __threadfence();
     __syncthreads();
     const uint32_t others = block_count() - 1;
-    const bool last = threadIdx.x == 0 && atomicInc(&p.offenders->merged_blocks, others) == others;
+    const bool last =
+        this_thread() == 0 && atomicInc(&p.offenders->merged_blocks, others) == others;
     if (!__syncthreads_or(last)) return;
     __threadfence();
 #pragma unroll 1
-    for (int request = threadIdx.x / WARP_SIZE; request < p.shape.batch;
+    for (int request = this_thread() / WARP_SIZE; request < p.shape.batch;
          request += blockDim.x / WARP_SIZE) {
         if (!any_lane(p.offends[request] == OFFENDS)) continue;
         const CheckedRequest r = read_request(p, request);
@@ -165,7 +166,7 @@ DEVICE void meet([[maybe_unused]] Total &total, [[maybe_unused]] int lanes) {
     constexpr int WARPS = 1 << MEETING_SHIFT;
     using Guests = Total[WARPS - 1][MEETING_LANES];
     static_assert(sizeof(Guests) <= WARPS * WARP_SIZE * MEETING_BYTES);
-    const int warp = threadIdx.x / WARP_SIZE, lane = threadIdx.x % WARP_SIZE;
+    const int warp = this_thread() / WARP_SIZE, lane = this_thread() % WARP_SIZE;
     Guests &guests = reinterpret_cast<Guests *>(memory)[warp / WARPS];
     const bool host = warp % WARPS == 0;
     if (!host && lane < lanes) guests[warp % WARPS - 1][lane] = total;
@@ -294,8 +295,10 @@ DEVICE void merge_share(const Params &p, const Share &share, Twin &twin) {
     const int warp_shift = meets ? MEETING_SHIFT : 0, lane_shift = shift - warp_shift;
     // Neighbouring lanes read neighbouring chunks; lanes that share one lie `apart`.
     const int apart = WARP_SIZE >> lane_shift, stride = blockDim.x >> shift;
-    const int sharer = ((threadIdx.x & ((WARP_SIZE << warp_shift) - 1)) << lane_shift) / WARP_SIZE;
-    const int own = (threadIdx.x / WARP_SIZE >> warp_shift) * apart + (threadIdx.x & (apart - 1));
+    const int sharer =
+        ((this_thread() & ((WARP_SIZE << warp_shift) - 1)) << lane_shift) / WARP_SIZE;
+    const int own =
+        (this_thread() / WARP_SIZE >> warp_shift) * apart + (this_thread() & (apart - 1));
     // Warps that meet all stay in the loop.
 #pragma unroll 1
     for (int first = share.begin + own; any_lane(first - (meets ? own : 0) < share.end);
@@ -330,8 +333,16 @@ DEVICE void merge(const Params &p, const Share &share, Twin &twin) {
         merge_share<COLUMNS, MEETS, 1, MAX_PIECES / WARP_SIZE>(p, share, twin);
 }
 
+// MLA has blocks of many query rows only where there is wgmma.
+constexpr int thread_limit(int columns) {
+#ifndef DECODED_HIP_LANGUAGE
+    if (columns == MLA_VALUE && !HAS_WGMMA) return MERGE_THREADS;
+#endif
+    return most_merge_threads(columns);
+}
+
 template <int COLUMNS, bool MEETS = false>
-__global__ void __launch_bounds__(most_merge_threads(COLUMNS), 1)
+__global__ void __launch_bounds__(thread_limit(COLUMNS), 1)
     attention_merge(const __grid_constant__ Params parameters) {
     const Params &p = hold_parameters(parameters);
     __shared__ Schedule<COLUMNS == MLA_VALUE ? MERGE_THREADS : FEW_MERGE_THREADS> schedule;
@@ -343,11 +354,11 @@ __global__ void __launch_bounds__(most_merge_threads(COLUMNS), 1)
     do {
         Cursor cursor(schedule);
         for (int count = Shares::MOST; count == Shares::MOST;) {
-            if (threadIdx.x == 0) shares.collect(p, cursor, schedule.total);
+            if (this_thread() == 0) shares.collect(p, cursor, schedule.total);
             __syncthreads();
-            count = shares.count;
 #pragma unroll 1
-            for (int i = 0; i < count; i++) merge<COLUMNS, MEETS>(p, shares.of[i], twin);
+            for (int i = 0; i < shares.count; i++) merge<COLUMNS, MEETS>(p, shares.of[i], twin);
+            count = shares.count;
             if (count == Shares::MOST) __syncthreads();
         }
     } while (schedule.next_window(p));

@@ -71,8 +71,8 @@ Split choose_split(const attention_shape &shape, const AttentionKernel &kernel, 
     split.query_rows = shape.addressing == KV_TOPK
                            ? divide_up(shape.heads, split.team_rows) * split.team_rows
                            : shape.heads;
-    split.teams =
-        count_teams(std::clamp(blocks / split.members, 1, MAX_PIECES), count_passes(shape, split));
+    split.teams = count_teams(std::clamp(blocks / split.members, 1, kernel.most_teams),
+                              count_passes(shape, split));
     split.unit_shift = kernel.unit_shift;
     split.piece_limit = limit_pieces(shape, split.teams);
     return split;
@@ -132,15 +132,15 @@ dcd_code quantize_q(const Choice &choice, const op_context &context, attention_a
 }
 
 // Completes a choice that has its attention kernel and `quantizes_q`, and stores it in the plan. A
-// launch may use one of the `others` instead.
+// launch may use one of the `others` instead, and must if the choice has none.
 dcd_code finish_plan(const device_info *device, const attention_shape &shape, Choice choice,
                      op_plan *plan, dcd_error *error, const Kernels &others = {}) {
     TRY(refuse_untyped_fp8(device, shape.untyped_fp8, error));
     for (const bool meets : {false, can_meet(shape.value_columns)})
         TRY(prepare_kernel(merge_kernel(shape.value_columns, meets), device, error));
     uint64_t partials = 0;
-    for (const AttentionKernel &kernel :
-         {choice.attention, others[0], others[1], others[2], others[3]}) {
+    for (size_t i = 0; i <= others.size(); i++) {
+        const AttentionKernel &kernel = i < others.size() ? others[i] : choice.attention;
         if (!kernel.kernel) continue;
         TRY(prepare_kernel(kernel.kernel, device, error));
         const Split split = choose_split(shape, kernel, device->processors);
@@ -178,18 +178,6 @@ int64_t q_span(const attention_args &args) {
            shape.key_columns * static_cast<int64_t>(dcd_dtype_size(args.q.dtype));
 }
 
-// The cache rows that the index tensor can name. A table that is wide enough for a model's whole
-// context says nothing about them. A wrong guess then costs least where there are few query rows.
-inline int64_t likely_rows(const attention_args &args) {
-    constexpr int WHOLE_CONTEXT = 1 << 17, USUAL_LENGTH = 1024, FEW_QUERY_ROWS = 32;
-    const attention_shape &shape = args.shape;
-    if (shape.addressing == KV_TOPK) return int64_t{shape.tokens} * args.index_entries;
-    const int64_t rows = int64_t{args.index_entries} * args.cache.page_size;
-    if (shape.addressing == KV_CSR) return rows;
-    const bool guess = rows > WHOLE_CONTEXT && usual_rows(shape) <= FEW_QUERY_ROWS;
-    return shape.batch * (guess ? USUAL_LENGTH : rows);
-}
-
 bool is_settled(const attention_args &args, uint32_t constants) {
     const auto stays = [&](const operand &tensor, int number) {
         return tensor.dtype == DCD_NO_DTYPE || (constants >> number & 1);
@@ -221,6 +209,7 @@ int merge_threads(const attention_shape &shape, const AttentionKernel &kernel) {
     if (kernel.block_rows <= 8 && shape.value_columns < MLA_VALUE) return FEW_MERGE_THREADS;
     if (kernel.block_rows <= 24) return MERGE_THREADS;
     const int most = most_merge_threads(shape.value_columns);
+    if (kernel.blocks_per_processor > 1) return most / kernel.blocks_per_processor;
     return usual_rows(shape) > 32 ? most : std::min(most, 2 * MERGE_THREADS);
 }
 

@@ -97,7 +97,7 @@ DEVICE CheckedRequest read_request(const Params &p, int request) {
 
 // Any thread of an attention kernel may call this. The kernel then carries on without the row, and
 // the merge kernel replaces all of the request's outputs.
-DEVICE void mark_offender(const Params &p, int request, uint64_t fault) {
+DEVICE void mark_offender(const Params &p, uint32_t request, uint64_t fault) {
     *p.fault = fault;
     p.offends[request] = OFFENDS;
     p.offenders->any = OFFENDS;

@@ -28,6 +28,17 @@ constexpr int LANES = WARP_SIZE;
 // With a piece limit, no piece but a pass's last is shorter than this many cache rows.
 constexpr int SHORTEST_FIXED_PIECE = 256;
 
+// Read anew each time, or the compiler would hold it and all that follows from it in registers.
+DEVICE uint32_t this_thread() {
+#ifdef DECODED_HIP_LANGUAGE
+    return threadIdx.x;
+#else
+    uint32_t number;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+    __builtin_assume(number < 1024);
+    return number;
+#endif
+}
 DEVICE int this_member() { return static_cast<int>(blockIdx.x); }
 DEVICE int this_team() { return static_cast<int>(blockIdx.y); }
 
@@ -37,11 +48,11 @@ DEVICE int64_t kv_head_offset(const Params &p) {
 }
 
 // The sum over this lane and those below it.
-DEVICE uint32_t running_sum(uint32_t value) {
+DEVICE uint32_t running_sum(uint32_t value, uint32_t lane) {
 #pragma unroll
     for (int distance = 1; distance < LANES; distance *= 2) {
         const uint32_t below = lane_below(value, distance);
-        if (threadIdx.x % LANES >= distance) value += below;
+        if (lane >= distance) value += below;
     }
     return value;
 }
@@ -104,14 +115,16 @@ DEVICE const char *query_at(const Params &p, int call_row) {
     return p.q.data + row.query * p.q.stride[0] + row.head * p.q.stride[1];
 }
 
+// No field is a bool: each byte of padding would be copied in a register of its own.
 struct Piece {
     RowList list;
     int begin, count;    // positions in the list; count > 0
     int first_row, rows; // this block's query rows, as query * heads + head in the whole call
-    bool whole;          // the piece is its entire pass, so its results go straight to `out`
+    int whole;           // 1 if it is its entire pass, so its results go straight to `out`
     uint32_t partial;    // otherwise row i goes to p.partials[partial + i]
     int length, last_query;
     uint32_t pass_start; // in units
+    int masked;          // 1 if its queries see different numbers of rows
 
     // RowList's two steps, for the piece's cache row `at`. Past the last there is no row. A loader
     // that looks ahead may pass 2^31.
@@ -129,7 +142,7 @@ struct Piece {
     // How many of this piece's cache rows its query row i sees. With the causal mask, the piece's
     // last row sees them all, or else the piece has one cache row, which nobody sees.
     DEVICE int visible(const Params &p, int i) const {
-        if (!p.shape.causal || p.shape.addressing == KV_TOPK) return count;
+        if (!masked) return count;
         const int later_queries = last_query - query_row(p, first_row + i).query;
         return max(min(count, length - begin - later_queries), 0);
     }
@@ -149,17 +162,17 @@ template <int WINDOW> struct Schedule {
     unsigned long long named_pages;
 
     DEVICE static bool reads_bounds(const Params &p) {
-        return static_cast<int>(threadIdx.x) < min(WINDOW, p.shape.batch);
+        return static_cast<int>(this_thread()) < min(WINDOW, p.shape.batch);
     }
     DEVICE static Bounds own_bounds(const Params &p) {
-        return reads_bounds(p) ? read_bounds(p, static_cast<int>(threadIdx.x)) : Bounds{};
+        return reads_bounds(p) ? read_bounds(p, static_cast<int>(this_thread())) : Bounds{};
     }
 
     DEVICE void open(const Params &p) { open(p, own_bounds(p)); }
 
     // True if the schedule follows from the threads' `bounds` alone.
     DEVICE bool open(const Params &p, const Bounds &bounds) {
-        const int slot = static_cast<int>(threadIdx.x);
+        const int slot = static_cast<int>(this_thread());
         bool doubtful = false;
         Request request = {};
         if (slot == 0) bad_call = false;
@@ -174,7 +187,7 @@ template <int WINDOW> struct Schedule {
         uint32_t cost = 0, in_warp = 0;
         if (places) {
             cost = cost_of(p, request);
-            in_warp = scan_warp(cost);
+            in_warp = scan_warp(slot, cost);
         }
         // The usual batch fits one window and has sound bounds, and is read just once.
         const bool usual = !__syncthreads_or(doubtful) && p.shape.batch <= WINDOW;
@@ -182,7 +195,7 @@ template <int WINDOW> struct Schedule {
         if (places) {
             const uint32_t in_window = cost_of_warps(warps), all = usual ? in_window : surveyed;
             const uint32_t begin = run_start(p, all, this_team());
-            place(request, cost, cost_of_warps(slot / LANES) + in_warp, 0, begin);
+            place(slot, request, cost, cost_of_warps(slot / LANES) + in_warp, 0, begin);
             if (slot == 0) {
                 first_request = 0;
                 window_start = 0;
@@ -207,7 +220,7 @@ template <int WINDOW> struct Schedule {
 
     // False once the run is done. Warps beyond the window may pass READS = false for less code.
     template <bool READS = true> DEVICE bool next_window(const Params &p) {
-        const int first = first_request + WINDOW, slot = static_cast<int>(threadIdx.x);
+        const int first = first_request + WINDOW, slot = static_cast<int>(this_thread());
         const uint32_t start = window_end;
         if (first >= p.shape.batch || start >= run_end) return false;
         const bool reads = READS && slot < WINDOW;
@@ -216,11 +229,12 @@ template <int WINDOW> struct Schedule {
         if (reads) {
             if (first + slot < p.shape.batch) request = read_request(p, first + slot);
             cost = cost_of(p, request);
-            in_warp = scan_warp(cost);
+            in_warp = scan_warp(slot, cost);
         }
         __syncthreads();
         if (reads) {
-            place(request, cost, start + cost_of_warps(slot / LANES) + in_warp, start, run_begin);
+            place(slot, request, cost, start + cost_of_warps(slot / LANES) + in_warp, start,
+                  run_begin);
             if (slot == 0) {
                 first_request = first;
                 window_start = start;
@@ -232,10 +246,9 @@ template <int WINDOW> struct Schedule {
     }
 
   private:
-    DEVICE uint32_t scan_warp(uint32_t cost) {
-        const uint32_t sum = running_sum(cost);
-        if (threadIdx.x < WINDOW && threadIdx.x % LANES == LANES - 1)
-            warp_cost[threadIdx.x / LANES] = sum;
+    DEVICE uint32_t scan_warp(uint32_t slot, uint32_t cost) {
+        const uint32_t sum = running_sum(cost, slot % LANES);
+        if (slot < WINDOW && slot % LANES == LANES - 1) warp_cost[slot / LANES] = sum;
         return sum;
     }
 
@@ -246,18 +259,18 @@ template <int WINDOW> struct Schedule {
         return sum;
     }
 
-    DEVICE void place(const Request &request, uint32_t cost, uint32_t end, uint32_t start,
+    DEVICE void place(int slot, const Request &request, uint32_t cost, uint32_t end, uint32_t start,
                       uint32_t begin) {
-        requests[threadIdx.x] = request;
-        ends[threadIdx.x] = end;
+        requests[slot] = request;
+        ends[slot] = end;
         const uint32_t entry = max(start, begin);
-        if (end - cost <= entry && entry < end) first_slot = static_cast<int>(threadIdx.x);
+        if (end - cost <= entry && entry < end) first_slot = slot;
     }
 
     // Checks what spans the batch and sets bad_call. Gives the cost of the call, 0 if it is bad.
     DEVICE uint32_t survey(const Params &p) {
         uint32_t &sum = ends[0];
-        if (threadIdx.x == 0) {
+        if (this_thread() == 0) {
             sum = 0;
             named_pages = 0;
         }
@@ -266,7 +279,7 @@ template <int WINDOW> struct Schedule {
         uint32_t cost = 0;
         unsigned long long pages = 0;
 #pragma unroll 1
-        for (int i = threadIdx.x; i < p.shape.batch; i += blockDim.x) {
+        for (int i = this_thread(); i < p.shape.batch; i += blockDim.x) {
             const CheckedRequest r = read_request(p, i);
             bad |= r.bad_queries;
             cost += cost_of(p, r);
@@ -274,10 +287,10 @@ template <int WINDOW> struct Schedule {
         }
         atomicAdd(&sum, cost);
         for (int distance = 1; distance < LANES; distance *= 2) pages += lane_xor(pages, distance);
-        if (threadIdx.x % LANES == 0) atomicAdd(&named_pages, pages);
+        if (this_thread() % LANES == 0) atomicAdd(&named_pages, pages);
         bad = __syncthreads_or(bad) || named_pages > uint64_t{MLA_MAX_REUSE} * p.index_entries;
         cost = bad ? 0 : sum;
-        if (threadIdx.x == 0) bad_call = bad;
+        if (this_thread() == 0) bad_call = bad;
         __syncthreads();
         return cost;
     }
@@ -289,11 +302,13 @@ template <int WINDOW> class Cursor {
     DEVICE explicit Cursor(const Schedule<WINDOW> &schedule)
         : s(schedule), slot(s.first_slot), at(max(s.run_begin, s.window_start)) {}
 
+    // After the last, the piece has no rows.
     DEVICE bool next(const Params &p, Piece &piece) {
         while (at < min(s.run_end, s.window_end)) {
             while (s.ends[slot] <= at) slot++;
             if (cut(p, s.requests[slot], piece)) return true;
         }
+        piece = {};
         return false;
     }
 
@@ -340,10 +355,11 @@ template <int WINDOW> class Cursor {
         piece.whole = first == 0 && last == units;
         piece.partial = p.split.piece_limit > 0 ? fixed_partial(p, number, piece.first_row)
                                                 : balanced_partial(p, this_team(), first == 0);
+        piece.masked = p.shape.causal && p.shape.addressing != KV_TOPK && r.queries > 1;
         piece.length = r.length;
         piece.last_query = r.first_query + r.queries - 1;
         if (piece.rows <= 0) return false;
-        if (r.queries > 1) piece.count = max(piece.visible(p, piece.rows - 1), 1);
+        if (piece.masked) piece.count = max(piece.visible(p, piece.rows - 1), 1);
         return true;
     }
 };

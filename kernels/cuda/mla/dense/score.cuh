@@ -127,21 +127,29 @@ template <class Half> class Scorer : Visitor {
 
     DEVICE void write_weights() {
         const Place at;
+        float largest[2], shrink[2] = {1, 1};
 #pragma unroll
         for (int h = 0; h < 2; h++) {
             float tops[2] = {score(h, 0), score(h, 1)}; // two chains hide the latency
 #pragma unroll
             for (int i = 2; i < OWN_TOKENS; i++) tops[i % 2] = fmaxf(tops[i % 2], score(h, i));
-            float largest = fmaxf(tops[0], tops[1]);
-            largest = fmaxf(largest, lane_xor(largest, 1));
-            largest = fmaxf(largest, lane_xor(largest, 2));
-            const float old = reference[h];
-            reference[h] = moved_reference<Half>(old, largest);
-            const float shrink = fast_exp2(old - reference[h]);
-            header().shrink[at.row(h)] = shrink;
-            sum[h] *= shrink;
+            largest[h] = fmaxf(tops[0], tops[1]);
         }
-        sync(); // every warp has read the keys' tail
+        const auto moves = [&](int h) {
+            return moved_reference<Half>(reference[h], largest[h]) != reference[h];
+        };
+        // Past this barrier, every warp has read the keys' tail.
+        if (any_in_group(BARRIER, moves(0) || moves(1))) {
+#pragma unroll
+            for (int h = 0; h < 2; h++) {
+                const float old = reference[h];
+                reference[h] = moved_reference<Half>(old, lane_max<4>(largest[h]));
+                shrink[h] = fast_exp2(old - reference[h]);
+                sum[h] *= shrink[h];
+            }
+        }
+        header().shrink[at.row(0)] = shrink[0];
+        header().shrink[at.row(1)] = shrink[1];
 #pragma unroll
         for (int step = 0; step < Slab::STEPS; step++) {
             const auto weigh = [&](int h, int i) {

@@ -7,7 +7,7 @@
 #define DECODED_KERNELS_CUDA_MLA_DENSE_SHARED_CUH
 
 #include "kernels/cuda/attention/head_start.cuh"
-#include "kernels/cuda/mla/dense/row_end.cuh"
+#include "kernels/cuda/mla/row_end.cuh"
 #include "kernels/cuda/parts/ring.cuh"
 #include "kernels/cuda/parts/tiles.cuh"
 

@@ -14,20 +14,15 @@
 #define DECODED_KERNELS_CUDA_MLA_NARROW_FORMATS_CUH
 
 #include "kernels/cuda/ptx.cuh"
-#include "proto/ops/args.h"
+#include "kernels/gpu/attention/schedule.cuh"
 
 namespace mla {
 
 constexpr int KEY_STEPS = 9, QUERY_PAIRS = 2 * KEY_STEPS;
 
-// Pinned, so that code which runs once for a piece keeps no registers busy in between.
+// Made anew, so that code which runs once for a piece keeps no registers busy in between.
 struct Lane {
-    DEVICE static uint32_t pinned_thread() {
-        uint32_t number = threadIdx.x;
-        pin(number);
-        return number % (8 * WARP_SIZE);
-    }
-    int thread = pinned_thread();
+    int thread = this_thread() % (8 * WARP_SIZE);
     int warp = thread / WARP_SIZE, quarter = warp % 4;
     int lane = thread % WARP_SIZE, g = lane / 4, t = lane % 4;
 };
@@ -147,10 +142,22 @@ template <int ROW_PITCH> struct E4m3Rows : FormatDefaults {
         return rows + row_of(at.g) * PITCH + (16 * j + 8 * h) * PITCH;
     }
 
+    // With no conversion instruction a key is taken from its bits, and multiplied by 1.125 * 2^15.
+    // That is exact, and only NaN's code overflows.
+    static constexpr float CODE_GAIN = HAS_E4M3 ? 1 : E4M3_BITS_F16_GAIN / 0x1.2p15f;
+    DEVICE static uint2 widen_keys(uint32_t codes) {
+        if (HAS_E4M3) return e4m3x4_to_f16(codes);
+        constexpr uint32_t FACTORS = 0x78807880;
+        const uint2 small = e4m3x4_bits_as<__half>(codes);
+        return {multiply_f16_pairs(small.x, FACTORS), multiply_f16_pairs(small.y, FACTORS)};
+    }
+    // So an infinite sum of such products stands for NaN.
+    DEVICE static float checked(float dot) { return HAS_E4M3 ? dot : fmaf(dot, 0, dot); }
+
     template <int EIGHTS>
     DEVICE static void add_codes(float (&dots)[EIGHTS][4], const Query (&q)[EIGHTS], int step,
                                  uint32_t upper, uint32_t lower) {
-        add_step<__half>(dots, q, step, e4m3x4_to_f16(upper), e4m3x4_to_f16(lower));
+        add_step<__half>(dots, q, step, widen_keys(upper), widen_keys(lower));
     }
 
     template <int SIXTEENS, int EIGHTS>
@@ -177,14 +184,24 @@ template <int ROW_PITCH> struct E4m3Rows : FormatDefaults {
             raw[i] = load_shared_8(rows + row_of(2 * at.t + i) * PITCH + column);
     }
 
+    // As e4m3x4_bits_as, for that byte of two words.
+    DEVICE static uint32_t bits_of(uint32_t even, uint32_t odd, int byte) {
+        uint32_t pair;
+        asm("prmt.b32 %0, %1, %2, %3;"
+            : "=r"(pair)
+            : "r"(even), "r"(odd), "r"(0xc480 + 0x1111 * byte));
+        return pair << 7 & 0xbf80bf80;
+    }
+
     // A value is a key too, so a NaN that is lost here reaches the result through its score.
     static constexpr float VALUE_GAIN = HAS_E4M3 ? 1 : E4M3_BITS_F16_GAIN;
     DEVICE static void widen(const Values &raw, uint32_t (&pairs)[8]) {
 #pragma unroll
         for (int c = 0; c < 8; c += 2) {
             const uint32_t even = c < 4 ? raw[0].x : raw[0].y, odd = c < 4 ? raw[1].x : raw[1].y;
-            const uint32_t codes = __byte_perm(even, odd, c % 4 ? 0x7362 : 0x5140);
-            const uint2 wide = HAS_E4M3 ? e4m3x4_to_f16(codes) : e4m3x4_bits_as<__half>(codes);
+            const uint2 wide =
+                HAS_E4M3 ? e4m3x4_to_f16(__byte_perm(even, odd, c % 4 ? 0x7362 : 0x5140))
+                         : uint2{bits_of(even, odd, c % 4), bits_of(even, odd, c % 4 + 1)};
             pairs[c] = wide.x;
             pairs[c + 1] = wide.y;
         }
@@ -193,6 +210,7 @@ template <int ROW_PITCH> struct E4m3Rows : FormatDefaults {
 
 struct Fp8Rows : E4m3Rows<608> {
     static constexpr int ROW_BYTES = MLA_KEY;
+    static constexpr float KEY_GAIN = CODE_GAIN;
 
     template <int SIXTEENS, int EIGHTS>
     DEVICE static void score(uint32_t rows, const Lane &at, const Query (&q)[EIGHTS],
@@ -203,6 +221,9 @@ struct Fp8Rows : E4m3Rows<608> {
             const int column = MLA_VALUE + tail_start(at);
             add_codes(dots[j], q, 8, load_shared_4(key_row(rows, at, j, 0) + column),
                       load_shared_4(key_row(rows, at, j, 1) + column));
+#pragma unroll
+            for (int i = 0; i < 4 * EIGHTS; i++)
+                dots[j][i / 4][i % 4] = checked(dots[j][i / 4][i % 4]);
         }
     }
 };
@@ -241,7 +262,10 @@ struct Fp8DsRows : E4m3Rows<672> {
                 const float scale = scale_in(key_row(rows, at, j, h), at.quarter);
                 tail[h] = load_shared_8(key_row(rows, at, j, h) + TAIL_AT + 2 * tail_start(at));
 #pragma unroll
-                for (int i = 0; i < 2 * EIGHTS; i++) dots[j][i / 2][2 * h + i % 2] *= scale;
+                for (int i = 0; i < 2 * EIGHTS; i++) {
+                    float &dot = dots[j][i / 2][2 * h + i % 2];
+                    dot = checked(dot) * CODE_GAIN * scale;
+                }
             }
             add_step<__nv_bfloat16>(dots[j], q, 8, tail[0], tail[1]);
 #pragma unroll

@@ -125,8 +125,7 @@ template <class S> class Attention {
     }
 
     DEVICE void add_tile(int stage, bool first) {
-        // These have no registers in which to keep their addresses.
-        if (TILE == 64 && (ROWS == 24 || SCALED || !HAS_WGMMA)) at = Lane();
+        if (CRAMPED) at = Lane();
         const uint32_t rows = shared_address(s.stages[stage]);
         Values values;
         score(rows);
@@ -205,6 +204,9 @@ template <class S> class Attention {
     static constexpr int ROW_LANES = TILE == 64 && THREADS >= 16 * ROWS ? 16 : 8;
     static constexpr int RUNS = TILE / 4 / ROW_LANES;
     static constexpr bool SCALED = Format::SCALED;
+    // These have no registers in which to keep their addresses.
+    static constexpr bool CRAMPED = TILE == 64 ? ROWS == 24 || SCALED || !HAS_WGMMA
+                                               : !Format::WIDENED && ROWS == (HAS_WGMMA ? 8 : 24);
     // Weights are 2^BOOST too large, which keeps small ones normal in f16 and cancels in the end.
     static constexpr int BOOST = IS_BF16<Half> ? 0 : 8;
     // `top` goes this far above a new largest score, so that it seldom moves.

@@ -7,7 +7,6 @@
 #define DECODED_KERNELS_CUDA_MLA_WIDE_ACCUMULATE_CUH
 
 #include "kernels/cuda/mla/wide/shared.cuh"
-#include "kernels/gpu/attention/results.cuh"
 
 namespace mla::wide {
 
@@ -120,6 +119,7 @@ template <class S> class Accumulator : Place {
 
     DEVICE void store_results() {
         const auto &end = s.messages[messages.slot].end;
+        const bool whole = end.whole;
 #pragma unroll
         for (int i = 0; i < MY_ROWS; i++) {
             float x[8], bound = 0;
@@ -128,16 +128,17 @@ template <class S> class Accumulator : Place {
                 x[c] = sum(i, c);
                 bound = fmaxf(bound, fabsf(x[c]));
             }
-            if (!end.piece.whole) {
+            if (!whole) {
 #pragma unroll
                 for (int distance = 4; distance < WARP_SIZE; distance *= 2)
-                    bound = fmaxf(bound, __shfl_xor_sync(ALL_LANES, bound, distance));
+                    bound = fmaxf(bound, lane_xor(bound, distance));
             }
-            if (row(i) >= end.piece.rows) continue;
-            const float2 total = end.total[row(i)];
-            const ResultRow<MLA_VALUE> result(p, end.piece, row(i), total.x, bound);
+            const RowEnd own = end.rows[row(i)];
+            if (!own.place) continue;
+            __builtin_assume(__isGlobal(own.place));
+            const ResultRow<MLA_VALUE> result(p, own.place, whole, own.factor, bound);
             result.store(column, x);
-            if (g == 0) result.finish(p, end.piece, row(i), column / PARTIAL_GROUP, total.y);
+            if (!whole && g == 0) result.finish_partial(column / PARTIAL_GROUP, own.log2_sum);
         }
         clear();
     }

@@ -19,13 +19,16 @@ namespace wide {
 namespace {
 
 constexpr int THREADS = 4 * GROUP_THREADS;
-constexpr int SCORER_REGISTERS = 120, LOADER_REGISTERS = 40, ACCUMULATOR_REGISTERS = 176;
 
 template <class S>
 __global__ void __launch_bounds__(THREADS, 1) mla_wide(const __grid_constant__ Params p) {
     only_if<HAS_WGMMA>();
     extern __shared__ Block memory[];
     S &s = *reinterpret_cast<S *>(memory);
+    // Each role has just what it needs, which depends on the scales that it handles.
+    constexpr int SCORER_REGISTERS = S::Format::ID == KV_FP8_DS ? 128 : 112;
+    constexpr int LOADER_REGISTERS = S::Format::ID == KV_MXFP4 ? 48 : 32;
+    constexpr int ACCUMULATOR_REGISTERS = (512 - SCORER_REGISTERS - LOADER_REGISTERS) / 2;
     const int group = open_in_groups(p, s);
     if (group == 0) {
         shrink_registers<SCORER_REGISTERS>();

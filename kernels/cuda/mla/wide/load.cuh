@@ -13,24 +13,25 @@ class Mxfp4Scales {
     DEVICE void fetch(const Params &p, CacheRow row, int half) {
         const auto *bytes = reinterpret_cast<const uint8_t *>(row.in(p.cache.scale)) + COUNT * half;
 #pragma unroll
-        for (int i = 0; i < COUNT; i++) codes[i] = row.exists() ? bytes[i] : 0;
+        for (int i = 0; i < COUNT; i++)
+            words[i / 4] |= (row.exists() ? uint32_t{bytes[i]} : 0) << i % 4 * 8;
     }
 
     DEVICE void store(TileScales<Mxfp4> &scales, int token, int half) const {
         int value_top = LEAST_TOKEN_EXPONENT + OFFSET, key_top = 0;
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
-            if (COUNT * half + i < Mxfp4::VALUE_SCALES) value_top = max(value_top, codes[i]);
-            key_top = max(key_top, codes[i]);
+            if (COUNT * half + i < Mxfp4::VALUE_SCALES) value_top = max(value_top, code(i));
+            key_top = max(key_top, code(i));
         }
         value_top = max(value_top, __shfl_xor_sync(ALL_LANES, value_top, STEP));
         key_top = max(value_top, max(key_top, __shfl_xor_sync(ALL_LANES, key_top, STEP)));
 #pragma unroll
         for (int i = 0; i < COUNT; i++) {
             const int block = COUNT * half + i;
-            scales.key_factor[token][block] = factor(codes[i], key_top);
+            scales.key_factor[token][block] = factor(code(i), key_top);
             if (block < Mxfp4::VALUE_SCALES)
-                scales.value_factor[block][scales.position(token)] = factor(codes[i], value_top);
+                scales.value_factor[block][scales.position(token)] = factor(code(i), value_top);
         }
         if (half == 0)
             scales.power[token] = {power_of_two(key_top - OFFSET),
@@ -41,14 +42,15 @@ class Mxfp4Scales {
     // The largest scale becomes 2^15, so blocks down to 2^-32 of it stay exact.
     static constexpr int COUNT = MLA_MXFP4_SCALES / 2, TOP_FACTOR = 15;
     static constexpr int OFFSET = 127 + TOP_FACTOR + Mxfp4::WIDENED_EXPONENT;
-    int codes[COUNT];
+    uint32_t words[divide_up(COUNT, 4)] = {};
 
+    DEVICE int code(int i) const { return __byte_perm(words[i / 4], 0, 0x4440 + i % 4); }
     DEVICE static __half factor(int code, int top) {
         return __float2half(code == 0xff ? NAN : power_of_two(max(code - top + TOP_FACTOR, -127)));
     }
 };
 
-template <class S> class Loader : Place {
+template <class S> class Loader {
   public:
     DEVICE Loader(const Params &p, S &s) : p(p), s(s) {}
 
@@ -65,40 +67,44 @@ template <class S> class Loader : Place {
     static constexpr bool MXFP4 = S::Format::ID == KV_MXFP4;
     const Params &p;
     S &s;
-    const int token = warp * STEP + lane % STEP, half = lane / STEP;
     Ring<S::STAGES> ring;
 
+    DEVICE static int token_of(const Place &at) { return at.warp * STEP + at.lane % STEP; }
+
     DEVICE void load_piece(const Piece &piece) {
-        int entry = piece.fetch(p, token);
+        int entry = piece.fetch(p, token_of(Place()));
         prefetch_queries(piece);
 #pragma unroll 1
-        for (uint32_t at = token; at - token < piece.count; at += TILE) {
-            const CacheRow row = piece.locate(p, at, entry);
-            entry = piece.fetch(p, at + TILE);
-            load_step(row);
+        for (uint32_t first = 0; first < piece.count; first += TILE) {
+            const Place at;
+            const CacheRow row = piece.locate(p, first + token_of(at), entry);
+            entry = piece.fetch(p, first + TILE + token_of(at));
+            load_step(at, row);
         }
     }
 
     DEVICE void prefetch_queries(const Piece &piece) {
-        if (token >= piece.rows || half != 0) return;
+        const int row = Place().thread;
+        if (row >= piece.rows) return;
         const int bytes = p.q.dtype == DCD_E4M3 ? MLA_KEY : 2 * MLA_KEY;
-        const char *query = query_at(p, piece.first_row + token);
+        const char *query = query_at(p, piece.first_row + row);
 #pragma unroll 1
         for (int at = 0; at < bytes; at += 128) prefetch_l2(query + at);
     }
 
-    DEVICE void load_step(CacheRow row) {
+    DEVICE void load_step(const Place &at, CacheRow row) {
         const char *source = row.in(p.cache.kv);
         const uint32_t present = __ballot_sync(ALL_LANES, row.exists()) & 0xffff;
+        const int token = token_of(at), half = at.lane / STEP;
         Mxfp4Scales scales;
         if constexpr (MXFP4) scales.fetch(p, row, half);
-        s.step_free[ring.slot][warp].wait(ring.parity ^ 1);
+        s.step_free[ring.slot][at.warp].wait(ring.parity ^ 1);
         if (present != 0xffff) zero_rows(~present & 0xffff);
         if constexpr (MXFP4) scales.store(s.scales[ring.slot], token, half);
         __syncwarp();
         Mbarrier &full = s.tile_full[ring.slot];
-        if (lane == 0) {
-            s.present[ring.slot][warp] = present;
+        if (at.lane == 0) {
+            s.present[ring.slot][at.warp] = present;
             full.arrive_expecting(__popc(present) * ROW_BYTES);
         }
         if (half == 0 && row.exists())
@@ -110,6 +116,7 @@ template <class S> class Loader : Place {
 
     // A weight of zero is not enough for a token without a row: what was there may be NaN.
     DEVICE void zero_rows(uint32_t rows) {
+        const auto [thread, warp, lane, g, t] = Place();
 #pragma unroll 1
         for (; rows; rows &= rows - 1) {
             char *row = s.tiles[ring.slot] + S::row_offset(warp * STEP + __ffs(rows) - 1);

@@ -12,7 +12,7 @@
 
 namespace mla::wide {
 
-template <class S> class Scorer : Place {
+template <class S> class Scorer {
   public:
     DEVICE Scorer(const Params &p, S &s) : p(p), s(s) {}
 
@@ -37,16 +37,19 @@ template <class S> class Scorer : Place {
     float scores[2 * MY_ROWS], sums[MY_ROWS];
     float2 power[2]; // of each token's key and value; see TileScales
 
-    DEVICE int token(int h) const { return STEP * warp + 8 * h + g; }
-    DEVICE int row(int i) const { return i / 2 * 8 + 2 * t + i % 2; }
+    Place at; // made anew for each piece, so that the queries have its registers
+
+    DEVICE int token(int h) const { return STEP * at.warp + 8 * h + at.g; }
+    DEVICE int row(int i) const { return i / 2 * 8 + 2 * at.t + i % 2; }
     DEVICE float &score(int h, int i) { return scores[i / 2 * 4 + 2 * h + i % 2]; }
     DEVICE float value_exponent(int h) const { return S::SCALED ? exponent_of(power[h].y) : 0; }
     DEVICE float cache_scale() const { return scalar_or_one(p.cache.scale, Format::ID == KV_FP8); }
     DEVICE void sync() const { named_barrier_sync(BARRIER, GROUP_THREADS); }
 
     DEVICE void score_piece(const Piece &piece) {
-        if (threadIdx.x == 0) s.piece = piece;
+        if (Place().thread == 0) s.piece = piece;
         load_queries(piece);
+        at = Place();
 #pragma unroll
         for (float &sum : sums) sum = 0;
 #pragma unroll 1
@@ -69,7 +72,7 @@ template <class S> class Scorer : Place {
     DEVICE void wait_for_message_slot() { s.mail.wait_until_empty(messages); }
 
     DEVICE void label(Kind kind) {
-        if (threadIdx.x == 0) s.kinds[messages.slot] = kind;
+        if (Place().thread == 0) s.kinds[messages.slot] = kind;
     }
     DEVICE void send(Kind kind) {
         label(kind);
@@ -117,7 +120,7 @@ template <class S> class Scorer : Place {
 #pragma unroll
         for (int group = 0; group < 4; group++) {
             const float factor = scales[group] * power_of_two(-exponent);
-            if (group == t) mine = factor;
+            if (group == at.t) mine = factor;
             units[group] = fabsf(factor) < 0x1p-40f ? 0x1p-40f : factor;
         }
 #pragma unroll
@@ -125,7 +128,7 @@ template <class S> class Scorer : Place {
             ratios[group] = __fdividef(units[group], units[group + 1]);
         ratios[3] = units[3] * power[h].y;
         auto &tile = s.scales[tiles.slot];
-        tile.value_factor[t][tile.position(token(h))] = __float2half(mine);
+        tile.value_factor[at.t][tile.position(token(h))] = __float2half(mine);
     }
 
     // While one chunk's wgmma run, the next chunk is widened and the one after it loaded.
@@ -137,7 +140,7 @@ template <class S> class Scorer : Place {
         float ratios[2][4];
 #pragma unroll
         for (int h = 0; h < 2; h++) {
-            raw[h] = Format::load_keys(cache_rows[h], 0, t);
+            raw[h] = Format::load_keys(cache_rows[h], 0, at.t);
             if constexpr (Format::ID == KV_FP8_DS) read_group_scales(cache_rows[h], h, ratios[h]);
             if constexpr (Format::ID == KV_MXFP4) power[h] = s.scales[tiles.slot].power[token(h)];
         }
@@ -149,13 +152,14 @@ template <class S> class Scorer : Place {
                 Pairs pairs = Format::widen_keys(raw[h], chunk);
                 if constexpr (Format::ID == KV_MXFP4) {
                     const __half *factors = s.scales[tiles.slot].key_factor[token(h)];
-                    const __half2 factor = __half2half2(factors[2 * chunk + t / 2]);
+                    const __half2 factor = __half2half2(factors[2 * chunk + at.t / 2]);
 #pragma unroll
                     for (uint32_t &pair : pairs.pair) multiply(pair, factor);
                 }
 #pragma unroll
                 for (int i = 0; i < 8; i++) keys[i / 2][i % 2 * 2 + h] = pairs.pair[i];
-                if (chunk + 1 < KEY_CHUNKS) raw[h] = Format::load_keys(cache_rows[h], chunk + 1, t);
+                if (chunk + 1 < KEY_CHUNKS)
+                    raw[h] = Format::load_keys(cache_rows[h], chunk + 1, at.t);
             }
             if (Format::ID == KV_FP8_DS && chunk > 0 && chunk % 2 == 0) {
                 wgmma_wait<0>();
@@ -196,10 +200,10 @@ template <class S> class Scorer : Place {
         if (p.shape.capped) for_each_score([&](float &x, int, int) { x = cap_score(p, x); });
         if constexpr (S::SCALED)
             for_each_score([&](float &x, int h, int) { x += value_exponent(h); });
-        const uint32_t present = s.present[tiles.slot][warp];
+        const uint32_t present = s.present[tiles.slot][at.warp];
         if (present == 0xffff) return;
         for_each_score([&](float &x, int h, int) {
-            if (!(present >> (8 * h + g) & 1)) x = -INFINITY;
+            if (!(present >> (8 * h + at.g) & 1)) x = -INFINITY;
         });
     }
 
@@ -288,10 +292,10 @@ template <class S> class Scorer : Place {
         for (int i = 0; i < MY_ROWS; i++) tops[i] = fmaxf(score(0, i), score(1, i));
         const float top = reduce_rows(tops, [](float a, float b) { return fmaxf(a, b); });
         float *rescale = s.rescale[messages.slot];
-        if (threadIdx.x < ROWS) {
-            float &reference = s.rows[threadIdx.x].reference;
+        if (Place().thread < ROWS) {
+            float &reference = s.rows[Place().thread].reference;
             const float moved = fmaxf(reference, top - FRESH_EXPONENT);
-            rescale[threadIdx.x] = fast_exp2(reference - moved);
+            rescale[Place().thread] = fast_exp2(reference - moved);
             reference = moved;
         }
         sync();
@@ -307,10 +311,11 @@ template <class S> class Scorer : Place {
         const float value_scale = cache_scale();
         const float sum = reduce_rows(sums, [](float a, float b) { return a + b; });
         auto &end = s.messages[messages.slot].end;
-        if (threadIdx.x < ROWS)
-            end.total[threadIdx.x] = {sum == 0 ? 0 : value_scale * SUM_UNIT / sum,
-                                      s.rows[threadIdx.x].reference + (__log2f(sum) + SUM_SHIFT)};
-        if (threadIdx.x == ROWS) end.piece = s.piece;
+        const int row = Place().thread;
+        if (row < ROWS)
+            end.rows[row] = RowEnd::of(p, s.piece, row, sum == 0 ? 0 : value_scale * SUM_UNIT / sum,
+                                       s.rows[row].reference + (__log2f(sum) + SUM_SHIFT));
+        if (row == ROWS) end.whole = s.piece.whole;
         send(Kind::END_OF_PIECE);
         sync(); // before the next piece's references
     }

@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/attention/head_start.cuh"
 #include "kernels/cuda/attention/weights.cuh"
+#include "kernels/cuda/mla/row_end.cuh"
 #include "kernels/cuda/mla/wide/formats.cuh"
 #include "kernels/cuda/parts/ring.cuh"
 #include "kernels/cuda/parts/tiles.cuh"
@@ -35,8 +36,8 @@ template <int ROWS> union Message {
     Block weights[TILE / 8][ROWS / 8]; // lines run along the query rows
     struct {
         float by_warp[GROUP_WARPS][ROWS]; // the scorer's scratch
-        float2 total[ROWS];               // what normalises a row, and its log2_sum
-        Piece piece;
+        RowEnd rows[ROWS];
+        bool whole;
     } end;
 };
 

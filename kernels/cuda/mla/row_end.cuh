@@ -1,11 +1,11 @@
-// What the scorer tells the accumulators about a query row at the end of a piece, so that each of
+// What a scorer tells the accumulators about a query row at the end of a piece, so that each of
 // their threads need not work it out.
-#ifndef DECODED_KERNELS_CUDA_MLA_DENSE_ROW_END_CUH
-#define DECODED_KERNELS_CUDA_MLA_DENSE_ROW_END_CUH
+#ifndef DECODED_KERNELS_CUDA_MLA_ROW_END_CUH
+#define DECODED_KERNELS_CUDA_MLA_ROW_END_CUH
 
 #include "kernels/gpu/attention/results.cuh"
 
-namespace mla::dense {
+namespace mla {
 
 struct alignas(16) RowEnd {
     char *place; // null: a spare row
@@ -20,6 +20,6 @@ struct alignas(16) RowEnd {
     }
 };
 
-} // namespace mla::dense
+} // namespace mla
 
 #endif
