@@ -5,12 +5,15 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+enum { LONG_CONTEXT = 1 << 16 };
+
 typedef struct gqa_problem {
     gqa_sizes sizes;
     numbers lengths;
     numbers queries; /* of each request, repeated as needed; default: no qo_indptr */
     int unowned;     /* queries after the last request */
     bool gated;
+    int room; /* tokens that the table could name at least; a back end may choose by that */
 } gqa_problem;
 
 static int add_queries(trial *t, const gqa_problem *p, op_call *call) {
@@ -26,7 +29,7 @@ static int add_queries(trial *t, const gqa_problem *p, op_call *call) {
 
 static void add_pages(trial *t, const gqa_problem *p, op_call *call) {
     const int batch = p->lengths.count, size = p->sizes.page_size;
-    int used = 0, width = 1;
+    int used = 0, width = MAX(1, p->room / size);
     for (int r = 0; r < batch; r++) {
         used += howmany(p->lengths.values[r], size);
         width = MAX(width, howmany(p->lengths.values[r], size) + 1);
@@ -91,7 +94,8 @@ static void changing_indices(trial *t, gqa_sizes sizes, int prompt) {
 
 /* Scores far apart, and queries far outside what f16 holds. */
 static void extreme_sizes(trial *t, gqa_sizes sizes, int prompt) {
-    op_call call = build(t, (gqa_problem){sizes, LIST(200, 40), LIST(1, prompt)});
+    op_call call =
+        build(t, (gqa_problem){sizes, LIST(200, 40), LIST(1, prompt), .room = LONG_CONTEXT});
     static const double cases[][2] = {{1e-20, 1e19}, {1e20, 1e-21}, {2, 1}, {2, 0}, {2, -0.1}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         note(t, "q of %g, sm_scale=%g", cases[i][0], cases[i][1]);
@@ -120,7 +124,8 @@ static void far_pages(trial *t, gqa_sizes sizes) {
 
 /* A kernel plans while the one before it runs, and here that one changes an index tensor. */
 static void late_indices(trial *t, gqa_sizes sizes, int prompt) {
-    const op_call call = build(t, (gqa_problem){sizes, LIST(300, 70, 130), LIST(1, prompt, 1)});
+    const op_call call = build(t, (gqa_problem){sizes, LIST(300, 70, 130), LIST(1, prompt, 1),
+                                                .room = prompt > 2 ? LONG_CONTEXT : 0});
     const op_tensor out = call.tensors[GQA_OUT];
     const op_tensor wanted = blank(t, DCD_BF16, SHAPE(prompt + 2L, sizes.heads, sizes.columns));
     if (!check(t, &call)) return;
@@ -146,6 +151,18 @@ static void many_requests(trial *t, gqa_sizes sizes) {
     for (int i = 0; i < BATCH; i++) lengths[i] = (int32_t)ref_between(&t->random, 0, 70);
     sizes.page_size = 16;
     check_gqa(t, (gqa_problem){sizes, {lengths, BATCH}, LIST(1, 0, 2)});
+    check_gqa(t, (gqa_problem){sizes, {lengths, BATCH / 2}, LIST(8, 0, 9), .gated = true});
+}
+
+/* A few queries of each request, with a table as for short requests and as for long ones. */
+static void drafts(trial *t, gqa_sizes sizes, int rows, int page_size) {
+    const int queries = rows / (sizes.heads / sizes.kv_heads);
+    sizes.page_size = page_size;
+    for (int room = 0; room <= LONG_CONTEXT; room += LONG_CONTEXT) {
+        note(t, "room for %d tokens", room);
+        check_gqa(t, (gqa_problem){sizes, LIST(300, 3, 129), LIST(queries, queries, queries - 1),
+                                   .gated = room > 0, .room = room});
+    }
 }
 
 static void one_format(trial *t, gqa_sizes sizes) {
@@ -156,6 +173,15 @@ static void one_format(trial *t, gqa_sizes sizes) {
     if (begin(t, SMALL, "%s/prompt_beside_tokens", name.text)) {
         t->packing = PADDED;
         check_gqa(t, (gqa_problem){sizes, LIST(70, 75, 0, 2, 5), LIST(1, 37, 0, 4, 5), 3, true});
+    }
+    for (int rows = 32; rows <= 128; rows *= 2)
+        for (int page_size = 24; page_size <= 64; page_size += 40)
+            if (begin(t, rows < 128 && page_size == 64 ? quick : LARGE, "%s/drafts/%d_rows/page%d",
+                      name.text, rows, page_size))
+                drafts(t, sizes, rows, page_size);
+    if (begin(t, quick, "%s/prompt", name.text)) {
+        const int queries = 270 / (sizes.heads / sizes.kv_heads);
+        check_gqa(t, (gqa_problem){sizes, LIST(queries + 9), LIST(queries), .gated = true});
     }
     if (begin(t, LARGE, "%s/long_prompt", name.text))
         check_gqa(t, (gqa_problem){sizes, LIST(300, 500, 900), LIST(300, 1, 70), .gated = true});

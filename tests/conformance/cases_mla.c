@@ -167,7 +167,8 @@ static void random_batch(trial *t, mla_problem problem, int batch, int longest) 
     free(lengths);
 }
 
-/* At these sizes CUDA takes its narrow blocks of 8 and 24 query rows, and two for each SM. */
+/* At these sizes CUDA takes its narrow blocks of 8 and 24 query rows, two for each SM, and one wide
+ * or dense block for each request. */
 static void own_choices(trial *t, kv_format format) {
     const char *name = FORMAT_NAMES[format];
     if (begin(t, LARGE, "mla_decode/%s/own_choice/1x1000", name))
@@ -175,6 +176,8 @@ static void own_choices(trial *t, kv_format format) {
     for (int heads = 7; heads <= 23; heads += 16)
         if (begin(t, LARGE, "mla_decode/%s/own_choice/130x90/h%d", name, heads))
             random_batch(t, (mla_problem){format, .heads = heads, .own_choice = true}, 130, 90);
+    if (begin(t, LARGE, "mla_decode/%s/own_choice/100x250/h47", name))
+        random_batch(t, (mla_problem){format, .heads = 47, .own_choice = true}, 100, 250);
     if (begin(t, LARGE, "mla_decode/%s/own_choice/wide_table", name)) {
         int32_t lengths[300] = {2000};
         for (size_t i = 1; i < COUNT_OF(lengths); i++) lengths[i] = (int32_t)(i % 70);

@@ -265,6 +265,15 @@ static void every_value_code(trial *t, mla_problem p) {
     check(t, &call);
 }
 
+/* A chip that widens e4m3 by its bits must not take this code for 480, whatever the query's sign.
+ */
+static void nan_code(trial *t, mla_problem p) {
+    const op_call call = one_row_requests(t, p, 3);
+    ((uint8_t *)only_row(&call, MLA_KV, 0).data)[5] = 0x7F;
+    ((uint8_t *)only_row(&call, MLA_KV, 2).data)[MLA_VALUE - 2] = 0xFF;
+    check(t, &call);
+}
+
 static op_tensor scales_of(const op_call *call, kv_format format) {
     return format == KV_FP8_DS ? field(call->tensors[MLA_KV], MLA_VALUE, DCD_F32, 4)
                                : call->tensors[MLA_KV_SCALE];
@@ -400,6 +409,7 @@ static const struct {
     {"batch_invariant_csr", csr_batch_invariance, 1 << KV_FP8, 0},
     {"batch_invariant_topk", topk_batch_invariance, 1 << KV_FP8_DS, 0},
     {"every_value_code", every_value_code, ALL, 0},
+    {"nan_code", nan_code, 1 << KV_FP8 | 1 << KV_FP8_DS, 0},
     {"ordinary_scales", ordinary_scales, ROW_SCALED, ROW_SCALED},
     {"every_scale", every_scale, ROW_SCALED, 0},
     {"scaled_cache", scaled_cache, SCALED, 0},
