@@ -297,7 +297,15 @@ DEVICE void async_copy_or_zeros(uint32_t shared, uintptr_t global, bool wanted) 
         : "r"(shared), "l"(global), "r"(uint32_t{wanted})
         : "memory");
 }
-// Likewise, and the L2 fetches the whole line.
+// Likewise 4 bytes.
+DEVICE void async_copy_word_or_zeros(uint32_t shared, uintptr_t global, bool wanted) {
+    asm volatile(
+        "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p; }"
+        :
+        : "r"(shared), "l"(global), "r"(uint32_t{wanted})
+        : "memory");
+}
+// 16 bytes again, and the L2 fetches the whole line.
 DEVICE void async_copy_or_zeros(uint32_t shared, uintptr_t global, bool wanted, uint64_t policy) {
     asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0;"
                  "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, p, %3; }"
@@ -399,6 +407,11 @@ DEVICE void store_shared_4(uint32_t address, uint32_t value) {
     asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
+DEVICE uint32_t load_shared_1(uint32_t address) {
+    uint32_t value;
+    asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+    return value;
+}
 DEVICE uint32_t load_shared_2(uint32_t address) {
     uint32_t value;
     asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
@@ -593,8 +606,17 @@ DEVICE uint4 e2m1x8_to_bf16(uint32_t codes) {
     return {low << 4 & KEEP, low & KEEP, high << 4 & KEEP, high & KEEP};
 }
 
-// With HAS_E2M1: nibbles 2 i and 2 i + 1 as the f16 pair i, at their own values.
+// Nibbles 2 i and 2 i + 1 as the f16 pair i, at their own values.
 DEVICE uint4 convert_e2m1x8(uint32_t codes) {
+    if (!HAS_E2M1) {
+        constexpr uint32_t GAIN = 0x74007400; // 2^-E2M1_AS_F16_EXPONENT
+        const uint4 small = e2m1x8_to_f16(codes);
+        const auto pair = [](uint32_t even, uint32_t odd, int halves) {
+            return multiply_f16_pairs(__byte_perm(even, odd, halves), GAIN);
+        };
+        return {pair(small.x, small.y, 0x5410), pair(small.z, small.w, 0x5410),
+                pair(small.x, small.y, 0x7632), pair(small.z, small.w, 0x7632)};
+    }
     uint4 pairs;
     asm("{ .reg .b8 a, b, c, d; mov.b32 {a, b, c, d}, %4;"
         "cvt.rn.f16x2.e2m1x2 %0, a; cvt.rn.f16x2.e2m1x2 %1, b;"

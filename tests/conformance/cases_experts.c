@@ -169,10 +169,15 @@ static void model_cases(trial *t, const format *f) {
         {"deepseek_lite", {4, 2048, 1408, 4, 3}},
         {"glm_flash", {1, 2048, 1536, 5, 5}},
         {"glm_flash", {19, 2048, 1536, 3, 2}},
-        {"glm_flash", {33, 2048, 1536, 3, 2}},
+        {"glm_flash", {65, 2048, 1536, 3, 2}},
+        {"ragged", {1, 704, 448, 5, 4}},
+        {"ragged", {13, 2880, 320, 20, 4}},
+        {"few_tiles", {9, 192, 1408, 40, 6}},
+        {"odd_tiles", {30, 2304, 640, 16, 3}},
         {"many", {1, 128, 64, 513, 11}},
         {"many", {16, 128, 64, 257, 9}},
         {"many", {32, 128, 64, 1024, 16}},
+        {"many", {64, 128, 64, 1024, 8}},
         {"many", {512, 128, 64, 513, 11}},
         {"most", {70, 64, 16, EXPERTS_MAX, EXPERTS_MAX_PICKS}},
     };
@@ -185,7 +190,7 @@ SUITE(experts) {
     for (const format *f = FORMATS; f < FORMATS + COUNT_OF(FORMATS); f++) {
         const bool common = f < FORMATS + COMMON_FORMATS;
         every_count(t, f);
-        for (int tokens = 3; tokens <= 35; tokens += 32) {
+        for (int tokens = 3; tokens <= 67; tokens += 64) {
             const case_size size = tokens == 3 || f == FORMATS ? SMALL : LARGE;
             if (begin(t, size, "experts/%s/odd_picks/t%d", f->name, tokens))
                 odd_picks(t, f, tokens, 32);
@@ -199,8 +204,11 @@ SUITE(experts) {
             }
             if (common) index_cases(t, f, tokens, 32);
         }
-        if (begin(t, LARGE, "experts/%s/odd_picks/t27", f->name)) odd_picks(t, f, 27, 32);
-        if (common) index_cases(t, f, 27, 32);
+        for (int tokens = 27; tokens <= (common ? 59 : 27); tokens += 32) {
+            if (begin(t, LARGE, "experts/%s/odd_picks/t%d", f->name, tokens))
+                odd_picks(t, f, tokens, 32);
+            if (common) index_cases(t, f, tokens, 32);
+        }
         /* One token with rows of whole chunks, which CUDA has a kernel for. */
         if (begin(t, LARGE, "experts/%s/odd_picks/t1", f->name)) odd_picks(t, f, 1, 256);
         if (begin(t, LARGE, "experts/%s/dense/t1", f->name))

@@ -11,13 +11,14 @@ static const char *layout_name(bool blocked) { return blocked ? "blocked" : "pla
 
 static void shapes(trial *t, const gemv_kind *kind, bool blocked) {
     static const gemv_problem problems[] = {
-        {.m = 128, .k = 256, .n = 1},   {.m = 77, .k = 240, .n = 1},
-        {.m = 77, .k = 240, .n = 11},   {.m = 17, .k = 16, .n = 2},
-        {.m = 130, .k = 1040, .n = 8},  {.m = 48, .k = 2048, .n = 16},
-        {.m = 300, .k = 4112, .n = 3},  {.m = 5001, .k = 512, .n = 9},
-        {.m = 24, .k = 65552, .n = 16}, {.m = 40000, .k = 48, .n = 1},
-        {.m = 2200, .k = 2048, .n = 1}, {.m = 64, .k = 16384, .n = 4},
-        {.m = 1030, .k = 7168, .n = 5},
+        {.m = 128, .k = 256, .n = 1},    {.m = 77, .k = 240, .n = 1},
+        {.m = 77, .k = 240, .n = 11},    {.m = 17, .k = 16, .n = 2},
+        {.m = 130, .k = 1040, .n = 8},   {.m = 48, .k = 2048, .n = 16},
+        {.m = 300, .k = 4112, .n = 3},   {.m = 5001, .k = 512, .n = 9},
+        {.m = 24, .k = 65552, .n = 16},  {.m = 40000, .k = 48, .n = 1},
+        {.m = 2200, .k = 2048, .n = 1},  {.m = 64, .k = 16384, .n = 4},
+        {.m = 1030, .k = 7168, .n = 5},  {.m = 203, .k = 4288, .n = 1},
+        {.m = 2200, .k = 2880, .n = 13}, {.m = 333, .k = 640, .n = 7},
     };
     static const dcd_dtype outs[] = {DCD_F32, DCD_NO_DTYPE, DCD_F32, DCD_F16, DCD_BF16};
     for (size_t i = 0; i < COUNT_OF(problems); i++) {
@@ -297,6 +298,10 @@ SUITE(gemv) {
         if (begin(t, LARGE, "%s/tokens_1_to_16/2200x1024", kind->name))
             token_counts(t, kind, 2200, 1024);
         if (begin(t, LARGE, "%s/tokens_1_to_16/75x768", kind->name)) token_counts(t, kind, 75, 768);
+        /* With little shared memory, CUDA cuts the rows of a tall matrix into 4 parts, or 2. */
+        for (int m = 8400; nvfp4 && kind->x == DCD_BF16 && m <= 25200; m += 16800)
+            if (begin(t, LARGE, "%s/tokens_1_to_16/%dx1280", kind->name, m))
+                token_counts(t, kind, m, 1280);
         if (begin(t, LARGE, "%s/sum_beyond_f16_before_alpha", kind->name)) sum_beyond_f16(t, kind);
         if (kind->x == DCD_BF16 && begin(t, SMALL, "%s/extreme_activations", kind->name))
             extreme_activations(t, kind);

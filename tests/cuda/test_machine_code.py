@@ -18,6 +18,12 @@ TOOLS = f"{sysconfig.get_path('purelib')}/nvidia/cu13/bin:{os.environ['PATH']}"
 HOPPER = "sm_90a"
 # Formats as mangled names have them.
 WEIGHTS = [f"FormatE{number}E" for number in range(5)]
+# A kernel of each design that multiplies NVFP4 weights in f16.
+NVFP4_BY_F16 = [
+    ("multiply_single", "FormatE4ELb1"),
+    ("multiply_few", "6__half", "FormatE4E"),
+    ("multiply_many", "6__half", "FormatE4E"),
+]
 CACHES = ["bfloat16", "half", "Fp8Rows", "Fp8Ds"]
 # The bytes of stack that a thread may have. Every other kernel has none, so it spills nothing.
 STACKS = {
@@ -28,7 +34,6 @@ STACKS = {
 # The register limits were chosen on Hopper, and other chips need this much.
 OTHER_STACKS = {
     "multiply_many": 112,
-    "multiply_few.*FormatE4E": 80,
     "attention_merge": 64,
     "gqa_attend": 56,
 }
@@ -83,6 +88,7 @@ def listings(chip):
     """The instructions of one kernel for each design and format. All would take minutes."""
     kernels = chips()[chip]
     some = {named(kernels, kind, each)[0] for kind, formats, _ in designs(chip) for each in formats}
+    some |= {named(kernels, *parts)[0] for parts in NVFP4_BY_F16}
     texts = cuobjdump("-sass", "-arch", chip, "-fun", ",".join(some)).split("Function : ")[1:]
     instruction = re.compile(r"\*/ +(?:@!?\w+ )?([A-Z][^;]*);")
     return {text.split(maxsplit=1)[0]: instruction.findall(text) for text in texts}
@@ -103,6 +109,10 @@ def test_a_chip_uses_the_conversions_that_it_has():
             if number >= first and chip != "sm_90":  # which is another chip's code, on trial
                 (name,) = named(code, "mla_narrow", cache)
                 assert any(conversion in line for line in code[name]), (chip, name)
+        for parts in NVFP4_BY_F16 if number >= 100 else []:
+            for name in named(code, *parts):
+                assert any("F16.E2M1" in line for line in code[name]), (chip, name)
+                assert not any("0x8e008e00" in line for line in code[name]), "the shifts' mask"
 
 
 def test_kernels_spill_no_more_than_is_known():

@@ -5,6 +5,9 @@
 // and the other ring has the first half's outputs that go with each box. A group's tokens are the
 // columns of mma, and a warp adds each column to its own sums of that token, in shared memory.
 //
+// Where whole tiles would leave SMs idle, each block takes an equal run of all tiles' slots
+// instead.
+//
 // The first half lets this kernel start only once the picks are there. So it lists the groups and
 // fills its ring of weights while that half's last blocks still work.
 #ifndef DECODED_KERNELS_CUDA_EXPERTS_DOWN_CUH
@@ -15,6 +18,9 @@
 
 namespace gemv::down {
 
+// A slot has up to eight boxes, and one warp would take longer over them than the memory does.
+constexpr int CREW = 2, THREADS = threads_with(CREW);
+
 struct Cut {
     int box_shift; // a box has 2^box_shift chunks, and a row a whole number of boxes
     int row_boxes;
@@ -23,6 +29,7 @@ struct Cut {
     // The first half's outputs are [group][box][seat][values], in the order of w's format. A slot
     // of their ring is a run of those boxes.
     int x_pitch, x_box_bytes;
+    int split_slots; // blocks share tiles that have so many slots or more; 0: never
     RingShape w_ring, x_ring;
     int seats_at, alphas_at, sums_at, shared_bytes, blocks;
 };
@@ -31,10 +38,11 @@ struct Job {
     Feed w;
     Cut cut;
     const char *hidden;
-    int octets; // F / 8
     int tokens, tiles;
     Outputs y;
     Picks picks;
+    float4 *partials; // [block][its first tile or a later one][thread]
+    int *arrivals;    // [block][warp], which the first half has cleared
 };
 
 struct Control {
@@ -55,9 +63,9 @@ struct alignas(16) Rows {
 };
 
 // By the arithmetic threads. The others meet them at the last barrier.
-template <int GROUPS>
-DEVICE void list_groups(const Job &job, Picked &picked, Seats<GROUPS> *seats) {
-    Lister lister(job.picks, job.cut.group_shift, picked);
+template <int GROUPS> DEVICE void list_groups(const Job &job, Picked &picked, char *shared) {
+    Seats<GROUPS> *seats = reinterpret_cast<Seats<GROUPS> *>(shared + job.cut.seats_at);
+    Lister lister(job.picks, job.cut.group_shift, picked, shared + job.cut.sums_at);
     float weights[THREAD_PICKS];
 #pragma unroll
     for (int i = 0; i < THREAD_PICKS; i++)
@@ -95,46 +103,109 @@ DEVICE void list_groups(const Job &job, Picked &picked, Seats<GROUPS> *seats) {
     }
 }
 
+// Walks over the block's tiles, or its pieces of them. Every warp has its own.
+class Piece {
+  public:
+    int tile = blockIdx.x, first = 0, slots; // the last two count slots
+
+    // Where tiles are shared, every run has `each` slots, and the first `extra` have one more.
+    DEVICE Piece(const Job &job, int groups)
+        : job(job),
+          of_tile(
+              max(divide_up<uint32_t>(groups * job.cut.row_boxes << job.cut.box_shift, MATH_WARPS),
+                  1)) {
+        slots = of_tile;
+        if (!job.cut.split_slots || of_tile < job.cut.split_slots) return;
+        const uint32_t all = job.tiles * of_tile;
+        each = all / gridDim.x, extra = all % gridDim.x;
+        left = each + (blockIdx.x < extra);
+        tile = left ? start_of(blockIdx.x) / of_tile : job.tiles;
+        first = start_of(blockIdx.x) - tile * of_tile;
+        slots = min(of_tile - first, left);
+    }
+
+    DEVICE bool done() const { return tile >= job.tiles; }
+    DEVICE bool whole() const { return slots == of_tile; }
+    DEVICE void advance() {
+        if (!left) return void(tile += gridDim.x);
+        left -= slots, first = 0;
+        slots = min(of_tile, left), tile = left ? tile + 1 : job.tiles;
+    }
+
+    // Before it advances.
+    DEVICE bool may_share() const { return left; }
+    DEVICE int last_tile() const { return tile + (first + left - 1) / of_tile; }
+
+    // The first and the last block that have some of a tile, and whether one has an earlier tile
+    // too.
+    DEVICE int2 sharers(int of) const {
+        return {owner(of * of_tile), owner((of + 1) * of_tile - 1)};
+    }
+    DEVICE bool began_before(int block, int of) const { return start_of(block) < of * of_tile; }
+
+  private:
+    DEVICE int owner(uint32_t slot) const {
+        return slot < extra * (each + 1) ? slot / (each + 1) : (slot - extra) / each;
+    }
+    DEVICE uint32_t start_of(uint32_t block) const { return block * each + min(block, extra); }
+
+    const Job &job;
+    uint32_t of_tile, each = 0, extra = 0, left = 0;
+};
+
+// Follows one box of a slot, from slot to slot of a piece.
+struct Cursor {
+    int group, box;
+
+    DEVICE Cursor(const Cut &cut, const Piece &piece, int box_of_slot) {
+        const uint32_t number = (piece.first * MATH_WARPS >> cut.box_shift) + box_of_slot;
+        group = number / cut.row_boxes, box = number % cut.row_boxes;
+    }
+    DEVICE void advance(const Cut &cut) {
+        box += cut.step_boxes, group += cut.step_groups;
+        if (box >= cut.row_boxes) box -= cut.row_boxes, group++;
+    }
+};
+
 template <class Filler>
 DEVICE void feed_weights(const Job &job, const Picked &picked, Filler filler) {
-    const Cut &cut = job.cut;
-    const int boxes = MATH_WARPS >> cut.box_shift, count = picked.count;
+    const int count = picked.count;
 #pragma unroll 1
-    for (int tile = blockIdx.x; tile < job.tiles; tile += gridDim.x) {
-        int group = 0, box = 0, matrix = picked.matrices[0];
+    for (Piece piece(job, count); !piece.done(); piece.advance()) {
+        Cursor at(job.cut, piece, filler.team.number);
 #pragma unroll 1
-        while (group < count) {
-            const uint32_t slot = filler.ring.next_empty();
-#pragma unroll 1
-            for (int added = 0; added < boxes && group < count; added++) {
-                const int next = picked.matrices[min(group + 1, FEW_PICKS - 1)];
-                filler.add({matrix, tile * TILE_ROWS, box << cut.box_shift}, slot, added);
-                if (++box == cut.row_boxes) box = 0, group++, matrix = next;
-            }
-            filler.close();
-        }
+        for (int left = piece.slots; left > 0; left--, at.advance(job.cut))
+            filler.fill({at.group < count ? picked.matrices[at.group] : -1, piece.tile * TILE_ROWS,
+                         at.box << job.cut.box_shift});
     }
 }
 
-// Each box is one arrival. Those past the last group get a piece of the first.
+// The boxes go with those of the weights, and have the same teams.
 DEVICE void feed_tokens(const Job &job, const Picked &picked, Slots ring) {
     const Cut &cut = job.cut;
-    const int boxes = MATH_WARPS >> cut.box_shift, count = picked.count;
+    const int count = picked.count;
+    const Team<CREW> team(job.w.box_shift);
+    if (HAS_BULK_COPIES && team.lane) return;
+    Piece piece(job, count);
     wait_for_previous_grid();
 #pragma unroll 1
-    for (int tile = blockIdx.x; tile < job.tiles; tile += gridDim.x) {
-        int group = 0, box = 0;
-        const char *from = job.hidden;
+    for (; !piece.done(); piece.advance()) {
+        Cursor at(cut, piece, team.number);
 #pragma unroll 1
-        for (; group < count; ring.advance()) {
-            char *to = static_cast<char *>(__cvta_shared_to_generic(ring.next_empty()));
-#pragma unroll 1
-            for (int i = 0; i < boxes; i++, to += cut.x_box_bytes, from += cut.x_box_bytes) {
-                const bool present = group < count;
-                copy_runs<1>(to, 0, present ? from : job.hidden, 0,
-                             present ? __popc(picked.takers[group]) * cut.x_pitch : PIECE_BYTES,
-                             ring.full());
-                if (++box == cut.row_boxes) box = 0, group++;
+        for (int left = piece.slots; left > 0; left--, at.advance(cut), ring.advance()) {
+            const char *from =
+                job.hidden + int64_t{at.group * cut.row_boxes + at.box} * cut.x_box_bytes;
+            const int bytes =
+                at.group < count ? __popcll(picked.takers[at.group]) * cut.x_pitch : 0;
+            const uint32_t to = ring.next_empty() + team.number * cut.x_box_bytes;
+            if constexpr (!HAS_BULK_COPIES) {
+#pragma unroll 2
+                for (int i = team.lane * PIECE_BYTES; i < bytes; i += team.lanes * PIECE_BYTES)
+                    async_copy<PIECE_BYTES>(to + i, from + i);
+                ring.full().await_async_copies(), ring.full().arrive();
+            } else {
+                ring.full().arrive_expecting(bytes);
+                if (bytes) bulk_copy(__cvta_shared_to_generic(to), from, bytes, ring.full());
             }
         }
     }
@@ -157,42 +228,38 @@ template <class W, int GROUPS> class Multiplier {
             x_places[group] = kept(box_of_slot * job.cut.x_box_bytes +
                                    min(group * OCTET + g, job.cut.seats - 1) * job.cut.x_pitch +
                                    chunk * X_CHUNK_BYTES + t * PIECE_BYTES);
-        ragged = kept(job.octets % (4 * W::OCTETS));
         alphas = kept(start + job.cut.alphas_at + g * sizeof(float2));
         shares = kept(start + job.cut.seats_at + t * sizeof(float2));
         tokens = kept(start + job.cut.seats_at + offsetof(Seats<GROUPS>, tokens) + 2 * t);
+        own_seat = kept(start + job.cut.seats_at + offsetof(Seats<GROUPS>, tokens) + g);
         sums =
             kept(start + job.cut.sums_at + warp * job.tokens * sizeof(Rows) + g * sizeof(float2));
     }
 
     // A warp with no cell in a slot multiplies whatever lies there, for nobody.
-    DEVICE void multiply_tile() {
-        const Cut &cut = job.cut;
+    DEVICE void multiply(const Piece &piece) {
         const int count = picked.count;
-        int group = box_of_slot / cut.row_boxes, box = box_of_slot % cut.row_boxes;
+        Cursor at(job.cut, piece, box_of_slot);
 #pragma unroll 1
-        for (int left = count * cut.row_boxes << cut.box_shift; left > 0; left -= MATH_WARPS) {
-            multiply_box(min(group, count), box);
-            box += cut.step_boxes, group += cut.step_groups;
-            if (box >= cut.row_boxes) box -= cut.row_boxes, group++;
-        }
+        for (int left = piece.slots; left > 0; left--, at.advance(job.cut))
+            multiply_box(min(at.group, count));
     }
 
   private:
-    DEVICE void multiply_box(int group, int box) {
-        // One branch, seldom taken, is much quicker than three.
+    DEVICE void multiply_box(int group) {
+        // One branch, seldom taken, is much quicker than two.
         const bool w_full = w_ring.is_full(), x_full = x_ring.is_full();
-        if (!w_full | !x_full | bool(ragged)) {
-            w_ring.next_full(), x_ring.next_full();
-            if (ragged) clear_end(x_ring.address(), (box << job.cut.box_shift) + chunk);
-        }
+        if (!w_full | !x_full) w_ring.next_full(), x_ring.next_full();
         const W weights(w_ring.address(), w_place);
         // Empty seats keep what they held, which spares most of the loads' passes.
-        const int seats =
-            __popc(picked.takers[min(group, FEW_PICKS - 1)]) - threadIdx.x % WARP_SIZE / 4;
+        bool taken[GROUPS];
+#pragma unroll
+        for (int i = 0; i < GROUPS; i++)
+            taken[i] =
+                load_shared_1(own_seat + group * sizeof(Seats<GROUPS>) + i * OCTET) != NOBODY;
 #pragma unroll
         for (int i = 0; i < GROUPS * W::OCTETS; i++)
-            load_shared_16_if(i % GROUPS * OCTET < seats, x[i % GROUPS][i / GROUPS],
+            load_shared_16_if(taken[i % GROUPS], x[i % GROUPS][i / GROUPS],
                               x_ring.address() + x_places[i % GROUPS] +
                                   i / GROUPS * 4 * PIECE_BYTES);
 
@@ -232,25 +299,12 @@ template <class W, int GROUPS> class Multiplier {
         x_ring.release(), w_ring.release();
     }
 
-    // The first half writes nothing past the end of a row.
-    DEVICE void clear_end(uint32_t slot, int chunk_of_row) const {
-        const int octets = job.octets - (4 * chunk_of_row + int(threadIdx.x % 4)) * W::OCTETS;
-#pragma unroll 1
-        for (int i = max(octets, 0); i < W::OCTETS; i++)
-#pragma unroll
-            for (int group = 0; group < GROUPS; group++)
-                if (group * OCTET + threadIdx.x % WARP_SIZE / 4 < job.cut.seats)
-                    store_shared_16(slot + x_places[group] + i * 4 * PIECE_BYTES, {});
-        fence_async_proxy();
-        __syncwarp();
-    }
-
     const Job &job;
     const Picked &picked;
     Slots w_ring, x_ring;
     int chunk, box_of_slot;
     typename W::Place w_place;
-    uint32_t x_places[GROUPS], ragged, alphas, shares, tokens, sums;
+    uint32_t x_places[GROUPS], alphas, shares, tokens, own_seat, sums;
     uint4 x[GROUPS][W::OCTETS] = {};
 };
 
@@ -279,51 +333,107 @@ DEVICE float2 total(const Job &job, const Rows *sums, int token, int g) {
     return sum;
 }
 
+// A thread finishes rows g and g + 8 of a tile, for two tokens.
+class Finisher {
+  public:
+    DEVICE Finisher(const Job &job, int tile) : job(job), row(tile * TILE_ROWS + threadIdx.x % 8) {
+        outlet.aim(job.y, 0, token(), row, job.tokens - token());
+    }
+    static DEVICE int token() { return threadIdx.x / 8 * 2; }
+
+    DEVICE void load_residual() { outlet.load_residual(job.y, 0, token(), row); }
+    DEVICE void store(float4 sum, float gain) const {
+        outlet.store(job.y, sum, {gain, gain}, {1, 1, 0, 0});
+    }
+
+  private:
+    const Job &job;
+    int row;
+    Outlet outlet;
+};
+
+DEVICE float4 *partial(const Job &job, int block, bool later) {
+    return job.partials + (2 * block + later) * MATH_THREADS + threadIdx.x;
+}
+
+// A run's first and last tile may be shared, and the warp that comes last adds up their parts in
+// order. That takes three trips to the L2, so it is left to the end, and lanes 0 and 1 make them
+// for both tiles at once.
+DEVICE void finish_shared_tiles(const Job &job, const Piece &start, float gain) {
+    const int lane = threadIdx.x % WARP_SIZE, own = lane ? start.last_tile() : start.tile;
+    __threadfence();
+    const int2 sharers = start.sharers(own);
+    __syncwarp();
+    const int others = lane < 1 + (own != start.tile) ? sharers.y - sharers.x : 0;
+    int *arrivals = job.arrivals + sharers.x * MATH_WARPS + threadIdx.x / WARP_SIZE;
+    uint32_t ours = __ballot_sync(ALL_LANES, others && atomicAdd(arrivals, 1) == others);
+    if (ours) __threadfence();
+#pragma unroll 1
+    for (; ours; ours &= ours - 1) {
+        const int from = __ffs(ours) - 1, tile = lane_read(own, from);
+        const int first = lane_read(sharers.x, from), last = lane_read(sharers.y, from);
+        Finisher finisher(job, tile);
+        finisher.load_residual();
+        float4 sum = __ldcg(partial(job, first, start.began_before(first, tile)));
+#pragma unroll 2
+        for (int block = first + 1; block <= last; block++)
+            sum = sums::plus(sum, __ldcg(partial(job, block, false)));
+        finisher.store(sum, gain);
+    }
+}
+
 template <Format FORMAT, int GROUPS>
 __global__ void __launch_bounds__(THREADS, 1) sum_experts(const __grid_constant__ Job job) {
     using W = Quarter<__nv_bfloat16, FORMAT>;
     extern __shared__ __align__(BOX_ALIGN) char shared[];
     Control &control = *reinterpret_cast<Control *>(shared);
-    const int warp = warp_number();
+    const int warp = warp_number<CREW>();
     start_next_grid();
     if (warp == few::W_WARP) {
-        job.w.prefetch_maps(), prepare_ring(control.w_barriers, job.w.arrivals());
+        job.w.prefetch_maps(), prepare_ring<CREW>(control.w_barriers, job.w.arrivals(CREW));
         named_barrier_any(few::ROUTED_BARRIER, THREADS, false);
-        return with_filler<Axes::CHUNKS>(
+        return with_filler<Axes::CHUNKS, CREW>(
             job.w, Slots(job.cut.w_ring, control.w_barriers, shared), evict_first_policy(),
             [&](auto filler) { feed_weights(job, control.picked, filler); });
     }
     if (warp == few::X_WARP) {
-        prepare_ring(control.x_barriers, MATH_WARPS >> job.cut.box_shift);
+        prepare_ring<CREW>(control.x_barriers,
+                           HAS_BULK_COPIES ? 1 << job.w.box_shift : CREW * WARP_SIZE);
         named_barrier_any(few::ROUTED_BARRIER, THREADS, false);
-        const Slots ring(job.cut.x_ring, control.x_barriers, shared);
-        if (!is_twin() && copies_runs()) feed_tokens(job, control.picked, ring);
-        return;
+        return feed_tokens(job, control.picked, Slots(job.cut.x_ring, control.x_barriers, shared));
     }
 
-    list_groups(job, control.picked, reinterpret_cast<Seats<GROUPS> *>(shared + job.cut.seats_at));
+    list_groups<GROUPS>(job, control.picked, shared);
     Multiplier<W, GROUPS> multiplier(job, control, shared, warp);
     Rows *sums = reinterpret_cast<Rows *>(shared + job.cut.sums_at);
-    const int g = threadIdx.x % 8, token = threadIdx.x / 8 * 2;
-    const bool finishes = token < job.tokens, both = token + 1 < job.tokens;
+    const int g = threadIdx.x % 8, token = Finisher::token(), last_token = job.tokens - 1;
+    const bool finishes = warp * OCTET <= last_token;
+    const Piece start(job, control.picked.count);
+    bool first = true;
 #pragma unroll 1
-    for (int tile = blockIdx.x; tile < job.tiles; tile += gridDim.x) {
-        Outlet outlet;
-        outlet.aim(job.y, 0, token, tile * TILE_ROWS + g, job.tokens - token);
-        load_alphas(job, control.picked, tile,
-                    reinterpret_cast<Rows *>(shared + job.cut.alphas_at));
+    for (Piece piece = start; !piece.done(); piece.advance(), first = false) {
+        Finisher finisher(job, piece.tile);
+        if (first || job.y.alpha.stride[1])
+            load_alphas(job, control.picked, piece.tile,
+                        reinterpret_cast<Rows *>(shared + job.cut.alphas_at));
         named_barrier_sync(few::MATH_BARRIER, MATH_THREADS);
         for (int i = threadIdx.x % WARP_SIZE; i < job.tokens * 4; i += WARP_SIZE)
             reinterpret_cast<float4 *>(sums + warp * job.tokens)[i] = {};
         __syncwarp();
         wait_for_previous_grid();
-        outlet.load_residual(job.y, 0, token, tile * TILE_ROWS + g);
-        multiplier.multiply_tile();
+        finisher.load_residual();
+        multiplier.multiply(piece);
         named_barrier_sync(few::MATH_BARRIER, MATH_THREADS);
         if (!finishes) continue;
-        const float2 even = total(job, sums, token, g), odd = total(job, sums, token + both, g);
-        outlet.store(job.y, {even.x, odd.x, even.y, odd.y}, {W::GAIN, W::GAIN}, {1, 1, 0, 0});
+        const float2 even = total(job, sums, min(token, last_token), g),
+                     odd = total(job, sums, min(token + 1, last_token), g);
+        const float4 sum = {even.x, odd.x, even.y, odd.y};
+        if (piece.whole())
+            finisher.store(sum, W::GAIN);
+        else
+            __stcg(partial(job, blockIdx.x, !first), sum);
     }
+    if (finishes && start.may_share()) finish_shared_tiles(job, start, W::GAIN);
     wait_for_previous_grid();
 }
 

@@ -153,24 +153,21 @@ Product of_groups(Product product, const experts_shape &s) {
 bool is_few(const device_info *device, const experts_shape &s) {
     const int seats = 1 << group_shift(s);
     const int part = cuda_chip.wgmma ? 1 : 2; // for the tables to fit 99 KiB
-    if (s.tokens > std::min(FEW_TAKERS / part, EXPERT_GROUPS * seats) ||
-        s.tokens * s.picks > FEW_PICKS / part || s.experts > FEW_EXPERTS ||
-        s.width >= INT32_MAX / FEW_PICKS / MATH_WARPS)
+    if (s.tokens > (cuda_chip.wgmma ? FEW_TAKERS : 16) || s.tokens * s.picks > FEW_PICKS / part ||
+        s.experts > FEW_EXPERTS || s.width >= INT32_MAX / FEW_PICKS / MATH_WARPS)
         return false;
-    // Where rows end inside a chunk, threads gather the tokens and NVFP4's scales, which is slow.
+    // Rows of tokens that end inside a line have no tensor map, nor NVFP4's scales whole words.
     const Product up = up_of(s), down = down_of(s);
-    if (up.padded_k() != up.k || down.padded_k() != down.k)
-        return int64_t{s.hidden} * s.width <= 1 << 18;
+    if (s.hidden % 64 || s.width % 64) return int64_t{s.hidden} * s.width <= 1 << 18;
     // Sorting costs as much as some 30 slots on each SM. But each group of an expert reads it
-    // again, and the second half's tiles may leave SMs idle.
+    // again.
     const int sms = device->processors;
     const double slots = up.l *
                          (double(up.tiles()) * up.chunks() + double(down.tiles()) * down.chunks()) /
                          MATH_WARPS / sms;
     const double groups = s.tokens > seats ? std::max(double(up.n) / seats + 0.4, 1.0) : 1;
-    const double slowness = (2 + double(round_up(down.tiles(), sms)) / down.tiles()) / 3;
     const double when_sorted = up.format() == Format::NVFP4 ? 1.3 : 1.08;
-    return s.tokens == 1 || slots * (groups * slowness - when_sorted) < 30;
+    return s.tokens == 1 || slots * (groups - when_sorted) < 30;
 }
 
 using DownKernel = void (*)(down::Job);
@@ -184,13 +181,21 @@ DownKernel down_kernel(const experts_shape &s, const down::Cut &cut) {
     });
 }
 
-// [group, seat, F], but for the gaps between its boxes.
-operand take_hidden(Workspace &workspace, const experts_shape &s, const down::Cut &cut) {
-    const int64_t group_bytes = int64_t{cut.row_boxes} * cut.x_box_bytes;
-    return {workspace.take<char>(std::max(most_groups(s), s.picks) * group_bytes),
-            {group_bytes, cut.x_pitch},
-            DCD_BF16};
-}
+// What the two halves keep in the workspace.
+struct Between {
+    operand hidden; // [group, seat, F], but for the gaps between its boxes
+    float4 *partials;
+    int *arrivals;
+
+    Between(Workspace &workspace, const experts_shape &s, const down::Cut &cut) {
+        const int64_t group_bytes = int64_t{cut.row_boxes} * cut.x_box_bytes;
+        hidden = {workspace.take<char>(std::max(most_groups(s), s.picks) * group_bytes),
+                  {group_bytes, cut.x_pitch},
+                  DCD_BF16};
+        partials = workspace.take<float4>(cut.split_slots ? 2 * cut.blocks * MATH_THREADS : 0);
+        arrivals = workspace.take<int>(cut.blocks * MATH_WARPS);
+    }
+};
 
 SlotShape down_slot(const experts_shape &s, const down::Cut &cut) {
     return shape_weights(down_of(s), TILE_ROWS, 1 << cut.box_shift, MATH_WARPS >> cut.box_shift);
@@ -208,7 +213,8 @@ down::Cut cut_down(const device_info *device, const experts_shape &s) {
     const int seats =
         (product.l + 1) * int(product.n > OCTET ? sizeof(down::Seats<2>) : sizeof(down::Seats<1>));
     const int alphas = (product.l + 1) * int(sizeof(down::Rows));
-    const int all_sums = MATH_WARPS * s.tokens * int(sizeof(down::Rows));
+    const int all_sums =
+        std::max(MATH_WARPS * s.tokens * int(sizeof(down::Rows)), Tally::bytes(s.tokens));
     down::Cut cut = {};
     while (cut.box_shift < 3 && chunks % (2 << cut.box_shift) == 0) cut.box_shift++;
     const int boxes = MATH_WARPS >> cut.box_shift;
@@ -227,7 +233,9 @@ down::Cut cut_down(const device_info *device, const experts_shape &s) {
     const auto grow = [&](RingShape &ring, int slots) {
         for (; ring.slots < slots && left >= ring.slot_bytes; ring.slots++) left -= ring.slot_bytes;
     };
-    grow(w, 2), grow(x, 2), grow(w, 4), grow(x, 3), grow(w, 6), grow(x, MAX_SLOTS);
+    // NVFP4 cannot catch up, and with fewer slots in flight its first one comes sooner.
+    const int w_slots = product.format() == Format::NVFP4 ? 4 : 6;
+    grow(w, 2), grow(x, 2), grow(w, 4), grow(x, 3), grow(w, w_slots), grow(x, MAX_SLOTS);
     x.at = w.at + w.slots * w.slot_bytes;
     cut.alphas_at = x.at + x.slots * x.slot_bytes;
     cut.sums_at = cut.alphas_at + alphas;
@@ -235,6 +243,10 @@ down::Cut cut_down(const device_info *device, const experts_shape &s) {
     cut.shared_bytes = std::max(cut.seats_at + seats, half_of_shared(device) + BOX_ALIGN);
     cut.most_groups = product.l;
     cut.blocks = device->processors;
+    // Sharing tiles saves the idle part of the last round.
+    constexpr int SPLIT_SLOTS = 4; // what it costs
+    const int idle = round_up(product.tiles(), cut.blocks) - product.tiles();
+    if (8 * idle > cut.blocks) cut.split_slots = divide_up(SPLIT_SLOTS * cut.blocks, idle);
     return cut;
 }
 
@@ -246,10 +258,11 @@ dcd_code plan_few(const device_info *device, const experts_shape &s, Choice &cho
 
     few::Cuts cuts;
     TRY(few::plan(device, of_groups(up_of(s), s), few::Routing::PICKS, true, &cuts, error));
-    choice.few.up = cuts.alone;
+    few::Cut &up = choice.few.up = cuts.alone;
+    up.shared_bytes = std::max(up.shared_bytes, up.sums_at + Tally::bytes(s.tokens));
     choice.few.leading_bytes = cuts.leading_bytes;
     const down::Cut &down = choice.few.down = cut_down(device, s);
-    take_hidden(workspace, s, down);
+    const Between counted(workspace, s, down);
     return prepare_kernel(down_kernel(s, down), device, error);
 }
 
@@ -260,7 +273,7 @@ dcd_code launch_few(const Choice &choice, const experts_args &args, const op_con
     Product product = up_of(s);
     product.n = s.tokens;
     Workspace workspace = {static_cast<char *>(context->workspace)};
-    const operand hidden = take_hidden(workspace, s, cut);
+    const Between between(workspace, s, cut);
     const Picks picks = picks_of(args, s.tokens, context->fault);
     few::Job up = {up_weights(args, few::weight_slot(product, choice.few.up)),
                    describe_tokens(product,
@@ -268,7 +281,7 @@ dcd_code launch_few(const Choice &choice, const experts_args &args, const op_con
                                    stacked(args.x), args.norm_weight),
                    choice.few.up,
                    describe_norm(product, args.norm_weight, args.norm_eps, args.norm_offset),
-                   hidden_outputs(s, hidden),
+                   hidden_outputs(s, between.hidden),
                    picks,
                    few::Routing::PICKS};
     up.y.alpha = args.up_alpha;
@@ -276,20 +289,23 @@ dcd_code launch_few(const Choice &choice, const experts_args &args, const op_con
     up.group_shift = cut.group_shift;
     up.box_shift = __builtin_ctz(box_values(s, cut));
     up.box_gap = cut.x_box_bytes - 2 * box_values(s, cut);
+    up.padding_octets = int(down_of(s).padded_k() - s.width) / OCTET;
+    up.arrivals = between.arrivals;
     TRY(few::launch(product, up, choice.few.leading_bytes, context->stream, error));
 
     const down::Job down = {
         down_weights(args, down_slot(s, cut)),
         cut,
-        hidden.data,
-        s.width / OCTET,
+        between.hidden.data,
         s.tokens,
         s.hidden / TILE_ROWS,
         {args.down_alpha, {}, stacked(args.residual), stacked(args.out), s.hidden},
-        picks};
+        picks,
+        between.partials,
+        between.arrivals};
     return launch_dependent(down_kernel(s, cut),
-                            {dim3(cut.blocks), dim3(block_threads()), size_t(cut.shared_bytes)},
-                            down, context, error);
+                            {dim3(cut.blocks), dim3(down::THREADS), size_t(cut.shared_bytes)}, down,
+                            context, error);
 }
 
 // ---- Many tokens ----

@@ -13,14 +13,16 @@ std::atomic<EncodeMap> encode_map;
 
 SlotShape place_boxes(Box values, Box more, int boxes) {
     more.at = round_up(boxes * values.bytes(), BOX_ALIGN);
-    return {values, more, more.at + round_up(boxes * more.bytes(), BOX_ALIGN)};
+    return {values, more, more.at + round_up(boxes * more.bytes(), BOX_ALIGN), boxes};
 }
 
 // With the widest copies that the plane's alignment allows threads to make.
 Plane describe_plane(const operand &tensor, Box box, int chunk_stride, uint32_t row_bytes, int rows,
                      bool blocked = false) {
     Plane plane = {tensor.data, tensor.stride[0], tensor.stride[1], row_bytes, chunk_stride, rows};
-    if (blocked) plane.row_stride = int64_t{divide_up(row_bytes, 4u)} * BLOCKED_TILE_BYTES;
+    if (blocked)
+        plane.row_stride = int64_t{divide_up(row_bytes, 4u)} * BLOCKED_TILE_BYTES,
+        plane.row_shift = __builtin_ctz(BLOCKED_ROWS);
     const uint64_t bits =
         uintptr_t(plane.data) | plane.matrix_stride | plane.row_stride | chunk_stride;
     plane.route = !tensor.data                    ? Route::ABSENT
@@ -41,26 +43,30 @@ CUtensorMapSwizzle swizzle_for(int line_bytes) {
                               : CU_TENSOR_MAP_SWIZZLE_NONE;
 }
 
-// A map that counts chunks cannot end a row inside one.
+// A map that counts chunks needs rows of whole ones, or of a part of one: some lines, or less than
+// a line.
 bool try_map(const Plane &plane, const Box &box, Axes kind, int matrices, CUtensorMap &map) {
     const bool in_bytes = kind == Axes::BYTES,
                repeats_a_row = plane.row_stride == 0 && (plane.rows > 1 || plane.gated);
     if (!cuda_chip.bulk_copies || plane.route != Route::PIECES || repeats_a_row) return false;
-    if (in_bytes ? plane.row_bytes > INT32_MAX : plane.row_bytes % box.chunk_bytes) return false;
+    const int line = std::min(box.chunk_bytes, LINE_BYTES), lines = box.chunk_bytes / line;
+    const int64_t chunk = std::min<int64_t>(plane.row_bytes, box.chunk_bytes),
+                  width = std::min<int64_t>(chunk, line);
+    if (in_bytes ? plane.row_bytes > INT32_MAX : plane.row_bytes % chunk || chunk % width)
+        return false;
 
     struct Axis {
         int64_t size, stride;
         int extent;
     };
-    const int line = std::min(box.chunk_bytes, LINE_BYTES), lines = box.chunk_bytes / line;
     const int halves = plane.gated ? 2 : 1;
     const Axis rows = {plane.rows, plane.row_stride, box.rows / halves};
-    const Axis axes[] = {
-        {in_bytes ? plane.row_bytes : line, 1, line},
-        kind == Axes::LINES ? Axis{lines, line, lines} : rows,
-        kind == Axes::LINES ? rows : Axis{halves, plane.rows * plane.row_stride, halves},
-        {in_bytes ? 1 : plane.row_bytes / box.chunk_bytes, box.chunk_bytes, box.chunks},
-        {plane.matrix_stride ? matrices : 1, plane.matrix_stride, 1}};
+    const Axis axes[] = {{in_bytes ? plane.row_bytes : width, 1, line},
+                         kind == Axes::LINES ? Axis{chunk / width, line, lines} : rows,
+                         kind == Axes::LINES ? rows
+                                             : Axis{halves, plane.rows * plane.row_stride, halves},
+                         {in_bytes ? 1 : plane.row_bytes / chunk, box.chunk_bytes, box.chunks},
+                         {plane.matrix_stride ? matrices : 1, plane.matrix_stride, 1}};
     cuuint64_t sizes[COUNT_OF(axes)], strides[COUNT_OF(axes)];
     cuuint32_t extents[COUNT_OF(axes)], every[COUNT_OF(axes)];
     for (size_t i = 0; i < COUNT_OF(axes); i++) {
@@ -75,23 +81,32 @@ bool try_map(const Plane &plane, const Box &box, Axes kind, int matrices, CUtens
                CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
+// The maps of the whole boxes, of the last one's whole chunks, and of the tail.
+bool try_maps(Axes axes, int matrices, Feed &feed) {
+    const Plane &values = feed.values;
+    if (axes == Axes::BYTES) return try_map(values, values.box, axes, matrices, feed.values_map);
+    const int chunks = int(values.row_bytes / values.box.chunk_bytes);
+    Plane whole = values, tail = values;
+    tail.row_bytes %= values.box.chunk_bytes;
+    whole.row_bytes -= tail.row_bytes;
+    tail.data += whole.row_bytes;
+    whole.box.chunks = chunks % values.box.chunks;
+    tail.box.chunks = tail.row_bytes > 0;
+    if (!try_map(chunks ? whole : tail, values.box, axes, matrices, feed.values_map) ||
+        (whole.box.chunks && !try_map(whole, whole.box, axes, matrices, feed.end_map)) ||
+        (tail.box.chunks && !try_map(tail, tail.box, axes, matrices, feed.tail_map)))
+        return false;
+    feed.end_bytes = whole.box.bytes(), feed.tail_bytes = tail.box.bytes();
+    if (feed.end_bytes || feed.tail_bytes) feed.end_chunk = chunks - whole.box.chunks;
+    return true;
+}
+
 Feed feed_of(const Plane &values, const Plane &more, Axes axes, int matrices) {
-    Feed feed = {{}, {}, {}, values, more, -1};
-    if (try_map(values, values.box, axes, matrices, feed.values_map))
-        feed.values.route = Route::TENSOR_MAP;
-    else if (axes == Axes::CHUNKS && values.box.rows % TILE_ROWS == 0)
-        feed.by_chunks = try_map(values, {values.box.rows, 1, LINE_BYTES}, Axes::BYTES, matrices,
-                                 feed.values_map);
-    if (feed.by_chunks) feed.values.route = Route::TENSOR_MAP;
+    Feed feed = {{}, {}, {}, {}, values, more, -1};
+    if (try_maps(axes, matrices, feed)) feed.values.route = Route::TENSOR_MAP;
     if (try_map(more, more.box, axes == Axes::LINES ? axes : Axes::BYTES, matrices, feed.more_map))
         feed.more.route = Route::TENSOR_MAP;
-    const int chunks = int(values.row_bytes / values.box.chunk_bytes);
-    Box end = values.box;
-    end.chunks = chunks % end.chunks;
-    if (end.chunks && try_map(values, end, axes, matrices, feed.end_map))
-        feed.end_chunk = chunks - end.chunks, feed.end_bytes = end.bytes();
-    feed.gathered =
-        feed.by_chunks || std::max(feed.values.route, feed.more.route) > Route::TENSOR_MAP;
+    feed.gathered = std::max(feed.values.route, feed.more.route) > Route::TENSOR_MAP;
     return feed;
 }
 
@@ -123,9 +138,12 @@ Feed describe_weights(const Product &p, const SlotShape &slot, int matrices, con
         p.format() == Format::NVFP4
             ? describe_plane(scale, slot.more, PIECE_BYTES, p.k / GEMV_GROUP, rows, blocked)
             : describe_plane(scale, slot.more, sizeof(float), p.chunks() * sizeof(float), rows);
-    scales.row_shift = p.scale_shift();
+    if (!blocked) scales.row_shift = p.scale_shift();
     values.gated = scales.gated = p.gated;
-    return feed_of(values, scales, slot.axes, matrices);
+    Feed feed = feed_of(values, scales, slot.axes, matrices);
+    feed.in_cells = slot.boxes * slot.values.bytes() == MATH_WARPS * TILE_ROWS * LINE_BYTES;
+    feed.box_shift = __builtin_ctz(slot.boxes);
+    return feed;
 }
 
 Feed describe_tokens(const Product &p, const SlotShape &slot, const operand &x, const operand &more,

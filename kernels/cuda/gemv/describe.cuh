@@ -38,7 +38,7 @@ struct Product {
 // Where a slot's boxes lie. A slot has `boxes` of each, which have `rows` rows and `chunks` chunks.
 struct SlotShape {
     Box values, more;
-    int bytes;
+    int bytes, boxes;
     Axes axes = Axes::CHUNKS;
 };
 SlotShape shape_weights(const Product &p, int rows, int chunks, int boxes = 1);

@@ -6,7 +6,7 @@
 //   slot    8 cells, one for each arithmetic warp, with their scales
 //
 // A tensor reaches its box in a slot by one tensor copy if its alignment allows, and otherwise is
-// gathered by the ring's warp. Both leave the same bytes, with zeros past the end of a row, so the
+// gathered by the ring's crew. Both leave the same bytes, with zeros past the end of a row, so the
 // arithmetic and its result never depend on strides, alignment or the layout of the scales.
 #ifndef DECODED_KERNELS_CUDA_GEMV_FEED_CUH
 #define DECODED_KERNELS_CUDA_GEMV_FEED_CUH
@@ -28,12 +28,29 @@ constexpr int MAX_SLOTS = 8;    // of a ring
 constexpr int EARLY_SLOTS = 2;
 
 // Two warps follow the arithmetic ones, and each fills a ring. Without tensor copies one would fall
-// behind the memory, so each has a twin, two warps further on, which makes half of its copies.
-constexpr int CREW = HAS_BULK_COPIES ? 1 : 2, THREADS = MATH_THREADS + 2 * CREW * WARP_SIZE;
-inline int block_threads() { return MATH_THREADS + (cuda_chip.bulk_copies ? 2 : 4) * WARP_SIZE; }
-DEVICE bool is_twin() { return CREW > 1 && threadIdx.x >= MATH_THREADS + 2 * WARP_SIZE; }
+// behind the memory, so each has a twin, two warps further on, which makes half of its copies. A
+// kernel may ask for twins on every chip, as a crew of N = 2.
+constexpr int CREW = HAS_BULK_COPIES ? 1 : 2;
+constexpr int threads_with(int crew) { return MATH_THREADS + 2 * crew * WARP_SIZE; }
+constexpr int THREADS = threads_with(CREW);
+inline int block_threads() { return threads_with(cuda_chip.bulk_copies ? 1 : 2); }
+template <int N = CREW> DEVICE bool is_twin() {
+    return N > 1 && threadIdx.x >= MATH_THREADS + 2 * WARP_SIZE;
+}
 // A twin has its partner's number. The shuffle tells the compiler that the warp agrees on it.
-DEVICE int warp_number() { return lane_read(int(threadIdx.x / WARP_SIZE) - 2 * is_twin(), 0); }
+template <int N = CREW> DEVICE int warp_number() {
+    return lane_read(int(threadIdx.x / WARP_SIZE) - 2 * is_twin<N>(), 0);
+}
+
+// The lanes of a crew that add one of a slot's 2^shift boxes.
+template <int N = CREW> struct Team {
+    int lanes, number, lane;
+
+    DEVICE explicit Team(int shift) : lanes(N * WARP_SIZE >> shift) {
+        const uint32_t of_crew = is_twin<N>() * WARP_SIZE + threadIdx.x % WARP_SIZE;
+        number = (of_crew << shift) / (N * WARP_SIZE), lane = of_crew & (lanes - 1);
+    }
+};
 
 // One tensor's share of a slot, laid out [chunk][row][chunk_bytes]. The pieces of each line are
 // permuted as a tensor copy's swizzle does it, so that neighbouring rows use different banks.
@@ -72,7 +89,7 @@ struct Plane {
     uint32_t row_bytes;
     int chunk_stride; // the bytes of a row that go with one chunk
     int rows;         // of a gated matrix: of one half
-    int row_shift;    // so many bits of a row's number do not matter to its block scale
+    int row_shift;    // a row's number is shifted so far before it meets `row_stride`
     bool gated, blocked;
     Route route;
     Box box;
@@ -88,27 +105,33 @@ struct RingShape {
 struct Feed {
     CUtensorMap values_map, more_map;
     // A tensor copy writes zeros more slowly than values. So the box that would pass the end of the
-    // rows has a map of its own, with fewer chunks.
-    CUtensorMap end_map;
+    // rows has a map of its own, with fewer chunks. A map that counts chunks cannot end a row
+    // inside one, so such a tail has yet another.
+    CUtensorMap end_map, tail_map;
     Plane values, more;
-    int end_chunk, end_bytes; // of that box; the first is negative if there is none
-    bool gathered;            // threads copy what has no map, or it is `by_chunks`
-    bool by_chunks;           // rows end inside a chunk, so the values' map brings one at a time
+    int end_chunk;             // of that box; negative if there is none
+    int end_bytes, tail_bytes; // in its slot
+    bool gathered;             // threads copy what has no map
+    bool in_cells;             // a slot has eight of them
+    int box_shift;             // it has 2^box_shift boxes that are added at once, each by a team
 
-    DEVICE int arrivals() const { return gathered ? HAS_BULK_COPIES + CREW * WARP_SIZE : 1; }
+    DEVICE int arrivals(int crew = CREW) const {
+        return (HAS_BULK_COPIES << box_shift) + gathered * crew * WARP_SIZE;
+    }
     DEVICE void prefetch_maps() const {
         if (values.route == Route::TENSOR_MAP) prefetch_tensor_map(&values_map);
         if (more.route == Route::TENSOR_MAP) prefetch_tensor_map(&more_map);
-        if (end_chunk >= 0) prefetch_tensor_map(&end_map);
+        if (end_bytes) prefetch_tensor_map(&end_map);
+        if (tail_bytes) prefetch_tensor_map(&tail_map);
     }
 };
 
 struct alignas(sizeof(RingBarriers<MAX_SLOTS>)) Barriers : RingBarriers<MAX_SLOTS> {};
 
 // By one warp, with a barrier after it.
-DEVICE void prepare_ring(Barriers &barriers, int arrivals_to_fill) {
+template <int N = CREW> DEVICE void prepare_ring(Barriers &barriers, int arrivals_to_fill) {
     const int lane = threadIdx.x % WARP_SIZE;
-    if (lane < MAX_SLOTS && !is_twin()) {
+    if (lane < MAX_SLOTS && !is_twin<N>()) {
         barriers.full[lane].init(arrivals_to_fill);
         barriers.empty[lane].init(MATH_WARPS);
     }
@@ -173,11 +196,10 @@ struct Corner {
 constexpr int BLOCKED_ROWS = 128;
 constexpr int BLOCKED_TILE_BYTES = 512; // holds one word of each of those rows
 
-DEVICE const char *row_address(const Plane &plane, int matrix, int row) {
-    const char *start = plane.data + matrix * plane.matrix_stride;
-    if (!plane.blocked) return start + (row >> plane.row_shift) * plane.row_stride;
-    return start + row / BLOCKED_ROWS * plane.row_stride + row % 32 * 16 +
-           row % BLOCKED_ROWS / 32 * 4;
+DEVICE const char *row_address(const Plane &plane, int matrix, uint32_t row) {
+    const uint32_t in_band = row % 32 * 16 + row % BLOCKED_ROWS / 32 * 4;
+    return plane.data + matrix * plane.matrix_stride + (row >> plane.row_shift) * plane.row_stride +
+           (plane.blocked ? in_band : 0);
 }
 
 // Copies the first `bytes` of a piece whose words lie `word_stride` apart, and zeroes the rest.
@@ -200,7 +222,9 @@ DEVICE void gather_piece(uint32_t to, const char *from, int bytes, int word_stri
 }
 
 // Rows past the tensor's last keep whatever they held. They reach no output.
-DEVICE void gather_plane(const Plane &plane, Corner corner, uint32_t slot, int number) {
+template <int N>
+DEVICE void gather_plane(Team<N> team, const Plane &plane, Corner corner, uint32_t slot,
+                         int number) {
     const Box box = plane.box;
     const int row_shift = __ffs(box.row_bytes()) - 1, chunk_shift = __ffs(box.chunk_bytes) - 1;
     const int word_stride = plane.blocked ? BLOCKED_TILE_BYTES : 4;
@@ -208,8 +232,7 @@ DEVICE void gather_plane(const Plane &plane, Corner corner, uint32_t slot, int n
     const uint32_t start = uint32_t(corner.chunk) * plane.chunk_stride;
     const int present = min(plane.row_bytes - start, uint32_t(box.row_bytes()));
 #pragma unroll 1
-    for (int i = threadIdx.x % WARP_SIZE * PIECE_BYTES; i < box.bytes();
-         i += WARP_SIZE * PIECE_BYTES) {
+    for (int i = team.lane * PIECE_BYTES; i < box.bytes(); i += team.lanes * PIECE_BYTES) {
         const int row = i >> row_shift, byte = i & (box.row_bytes() - 1);
         const int within = row < first_half ? row : row - first_half;
         if (within >= plane.rows - corner.row) continue;
@@ -223,139 +246,143 @@ DEVICE void gather_plane(const Plane &plane, Corner corner, uint32_t slot, int n
     }
 }
 
-// ---- Without tensor copies ----
+// ---- The usual planes ----
 //
-// There the usual box is gathered too, and gather_plane would take several times longer than the
-// memory does. These copy whole pieces, from addresses that a lane has mostly worked out before.
+// gather_plane takes several times longer than the memory does. These have few branches, and are
+// false for a plane that they cannot take.
 
 DEVICE bool has_whole_pieces(const Plane &plane) {
-    return plane.route == Route::PIECES && plane.row_bytes % PIECE_BYTES == 0 && !plane.row_shift;
+    return plane.route == Route::PIECES && plane.row_bytes % PIECE_BYTES == 0;
 }
 
-// The first byte of a box, and how many of its rows and of their bytes are in the tensor.
-struct BoxStart {
-    uintptr_t address;
-    int rows, bytes;
-
-    DEVICE BoxStart(const Plane &plane, Corner corner) : rows(plane.rows - corner.row) {
-        const uint32_t start = uint32_t(corner.chunk) * plane.chunk_stride;
-        address = reinterpret_cast<uintptr_t>(plane.data) + corner.matrix * plane.matrix_stride +
-                  corner.row * plane.row_stride + start;
-        bytes = min(plane.row_bytes - start, uint32_t(plane.box.row_bytes()));
-    }
-};
-
-// Tokens, which are few and long; on any chip if their rows end inside a chunk. A lane keeps its
-// column while it goes down the rows.
+// Tokens, which are few and long. A lane keeps its column while it goes down the rows.
 struct TokenGatherer {
-    DEVICE explicit TokenGatherer(const Feed &) {}
+    DEVICE TokenGatherer(const Feed &, Team<>) {}
 
-    DEVICE static bool gather(const Feed &feed, Corner corner, uint32_t slot, int number) {
-        if (!has_whole_pieces(feed.values) ||
-            (feed.more.route != Route::ABSENT && feed.more.route != Route::PIECES))
-            return false;
-        gather_columns(feed.values, corner, slot, number);
-        if (feed.more.route == Route::PIECES && number == 0)
-            gather_columns(feed.more, {0, 0, corner.chunk}, slot, 0);
-        return true;
-    }
-
-    DEVICE static void gather_columns(const Plane &plane, Corner corner, uint32_t slot,
-                                      int number) {
+    DEVICE static bool gather_values(const Plane &plane, Corner corner, uint32_t slot, int number) {
+        if (!has_whole_pieces(plane)) return false;
         const Box box = plane.box;
-        const BoxStart start(plane, corner);
-        const int rows = min(box.rows, start.rows), chunk_shift = __ffs(box.chunk_bytes) - 1;
+        const uint32_t start = uint32_t(corner.chunk) * plane.chunk_stride;
+        const uintptr_t from = reinterpret_cast<uintptr_t>(plane.data) +
+                               corner.matrix * plane.matrix_stride + corner.row * plane.row_stride +
+                               start;
+        const int bytes = min(plane.row_bytes - start, uint32_t(box.row_bytes()));
+        const int end = (bytes + box.chunk_bytes - 1) & -box.chunk_bytes;
+        const int rows = min(box.rows, plane.rows - corner.row);
+        const int chunk_shift = __ffs(box.chunk_bytes) - 1;
+        const Team<> crew(0);
+        if (box.rows == 1) {
+#pragma unroll 4
+            for (int byte = crew.lane * PIECE_BYTES; byte < end; byte += crew.lanes * PIECE_BYTES)
+                async_copy_or_zeros(slot + box.permuted(number * plane.box_bytes + byte),
+                                    from + byte, byte < bytes && rows > 0);
+            return true;
+        }
 #pragma unroll 1
-        for (int byte = (is_twin() * WARP_SIZE + threadIdx.x % WARP_SIZE) * PIECE_BYTES;
-             byte < box.row_bytes(); byte += CREW * WARP_SIZE * PIECE_BYTES)
+        for (int byte = crew.lane * PIECE_BYTES; byte < end; byte += crew.lanes * PIECE_BYTES)
 #pragma unroll 4
             for (int row = 0; row < rows; row++)
                 async_copy_or_zeros(slot + box.offset(byte >> chunk_shift, row,
                                                       byte & (box.chunk_bytes - 1), number),
-                                    start.address + row * plane.row_stride + byte,
-                                    byte < start.bytes);
+                                    from + row * plane.row_stride + byte, byte < bytes);
+        return true;
+    }
+    DEVICE static bool gather_more(const Plane &plane, Corner corner, uint32_t slot, int number) {
+        return gather_values(plane, corner, slot, number);
     }
 };
 
-// Weights, with eight lanes to a line, and their scales.
-template <int MOST_CHUNKS> class WeightGatherer {
+// Weights and their scales, with CELL_LANES lanes to each cell of a slot.
+template <int N> class CellGatherer {
   public:
-    DEVICE explicit WeightGatherer(const Feed &feed) {
-        const Plane &values = feed.values, &scales = feed.more;
-        const int lane = threadIdx.x % WARP_SIZE;
-        suits = has_whole_pieces(values) && values.box.rows % TILE_ROWS == 0;
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            lines[i] = locate(values, is_twin() * values.box.rows / 2 + i * 4 + lane / 8,
-                              lane % 8 * PIECE_BYTES);
-            // A small box is copied more than once, which is quicker than a branch.
-            const int byte =
-                ((2 * is_twin() + i) * WARP_SIZE + lane) * PIECE_BYTES & (scales.box_bytes - 1);
-            const int width = scales.box.row_bytes();
-            pieces[i] = locate(scales, byte >> (__ffs(width) - 1), byte & (width - 1));
-        }
+    DEVICE CellGatherer(const Feed &feed, Team<N> team) : suits(feed.in_cells) {
+        const int cell = team.lane / CELL_LANES, chunks = feed.values.box.chunks;
+        chunk = cell & (chunks - 1);
+        first_row = (cell >> (__ffs(chunks) - 1)) * (feed.values.gated ? RUN : TILE_ROWS);
     }
 
-    DEVICE bool gather(const Feed &feed, Corner corner, uint32_t slot, int number) const {
-        const Plane &values = feed.values, &scales = feed.more;
-        if (!suits) return false;
-        gather_lines<MOST_CHUNKS>(values, BoxStart(values, corner),
-                                  slot + number * values.box_bytes);
-        if (scales.route == Route::ABSENT) return true;
-        if (!has_whole_pieces(scales)) {
-            if (is_twin()) gather_plane(scales, corner, slot, number);
-            return true;
-        }
-        const BoxStart start(scales, corner);
-        const int byte = threadIdx.x % WARP_SIZE * PIECE_BYTES & (scales.box.row_bytes() - 1);
+    // A lane takes a piece of every row. With tensor copies, these planes have a map.
+    DEVICE bool gather_values(const Plane &plane, Corner corner, uint32_t slot, int number) const {
+        if (HAS_BULK_COPIES || !suits || !has_whole_pieces(plane)) return false;
+        const uint32_t start = uint32_t(corner.chunk + chunk) * LINE_BYTES,
+                       byte = own() * PIECE_BYTES;
+        if (start >= plane.row_bytes) return true;
 #pragma unroll
-        for (int i = 0; i < 2; i++)
-            async_copy_or_zeros(
-                slot + scales.box.permuted(pieces[i].to + number * scales.box_bytes),
-                start.address + pieces[i].from, byte < start.bytes && pieces[i].row < start.rows);
+        for (int half = 0; half < 2; half++) {
+            const Run run = locate(plane, corner, half);
+            const uintptr_t from = reinterpret_cast<uintptr_t>(plane.data) +
+                                   corner.matrix * plane.matrix_stride +
+                                   run.row * plane.row_stride + (start + byte);
+            const uint32_t to = slot + number * plane.box_bytes +
+                                (chunk * plane.box.rows + run.box_row) * LINE_BYTES + byte;
+            const int rows = start + byte < plane.row_bytes ? run.left : 0;
+#pragma unroll
+            for (int i = 0; i < RUN; i++)
+                async_copy_or_zeros((to ^ i * PIECE_BYTES) + i * LINE_BYTES,
+                                    from + i * plane.row_stride, i < rows);
+        }
+        return true;
+    }
+
+    // A lane takes all of a few rows' scales: a piece with NVFP4, or else a word.
+    DEVICE bool gather_more(const Plane &plane, Corner corner, uint32_t slot, int number) const {
+        if (!suits || plane.route == Route::BYTES || plane.row_bytes % 4) return false;
+        const uint32_t start = uint32_t(corner.chunk + chunk) * plane.chunk_stride;
+        if (start >= plane.row_bytes) return true;
+        const int bytes = min(plane.row_bytes - start, uint32_t{PIECE_BYTES});
+        const auto for_each_row = [&](int word_stride, auto copy) {
+#pragma unroll
+            for (int i = 0; i < TILE_ROWS; i += CELL_LANES) {
+                const Run run = locate(plane, corner, i / RUN);
+                const int row = i % RUN + own();
+                copy(slot +
+                         plane.box.offset(0, run.box_row + row, chunk * plane.chunk_stride, number),
+                     reinterpret_cast<uintptr_t>(row_address(plane, corner.matrix, run.row + row)) +
+                         uint64_t{start / 4} * word_stride,
+                     row < run.left ? bytes : 0);
+            }
+        };
+        if (!HAS_BULK_COPIES && has_whole_pieces(plane)) {
+            for_each_row(4, [](uint32_t to, uintptr_t from, int bytes) {
+                async_copy_or_zeros(to, from, bytes);
+            });
+        } else if (plane.chunk_stride == 4) {
+            for_each_row(4, [](uint32_t to, uintptr_t from, int bytes) {
+                async_copy_word_or_zeros(to, from, bytes);
+            });
+        } else {
+            const int stride = plane.blocked ? BLOCKED_TILE_BYTES : 4;
+            for_each_row(stride, [&](uint32_t to, uintptr_t from, int bytes) {
+#pragma unroll
+                for (int word = 0; word < 4; word++)
+                    async_copy_word_or_zeros(to + 4 * word, from + word * stride, 4 * word < bytes);
+            });
+        }
         return true;
     }
 
   private:
-    struct Copy {
-        int64_t from;
-        uint32_t to; // before the swizzle
-        int row;     // within its half of a gated matrix
+    static constexpr int RUN = TILE_ROWS / 2, CELL_LANES = N * WARP_SIZE / MATH_WARPS;
+
+    // Half of the lane's tile.
+    struct Run {
+        int box_row;
+        uint32_t row;
+        int left; // of the tensor's rows, from there on
     };
 
-    DEVICE static Copy locate(const Plane &plane, int row, int byte) {
-        const bool up = plane.gated && row >= plane.box.rows / 2;
-        const int within = up ? row - plane.box.rows / 2 : row;
-        return {(up ? within + plane.rows : within) * plane.row_stride + byte,
-                uint32_t(row * plane.box.chunk_bytes + byte), within};
-    }
+    static DEVICE int own() { return threadIdx.x % CELL_LANES; }
 
-    // Each round takes eight rows of the warp's half of the box. Rows past the tensor's last get
-    // the box's first.
-    template <int CHUNKS>
-    DEVICE void gather_lines(const Plane &plane, BoxStart start, uint32_t to) const {
-        if constexpr (CHUNKS > 1)
-            if (plane.box.chunks < CHUNKS) return gather_lines<CHUNKS / 2>(plane, start, to);
-        const int bytes = start.bytes - threadIdx.x % 8 * PIECE_BYTES,
-                  chunk_step = plane.box.rows * LINE_BYTES;
-#pragma unroll 1
-        for (int row = 0; row < plane.box.rows / 2; row += 8) {
-#pragma unroll
-            for (const Copy &line : lines) {
-                const int64_t from =
-                    row + line.row < start.rows ? line.from + row * plane.row_stride : 0;
-                const uint32_t first = to + plane.box.permuted(line.to) + row * LINE_BYTES;
-#pragma unroll
-                for (int chunk = 0; chunk < CHUNKS; chunk++)
-                    async_copy_or_zeros(first + chunk * chunk_step,
-                                        start.address + from + chunk * LINE_BYTES,
-                                        chunk * LINE_BYTES < bytes);
-            }
-        }
+    DEVICE Run locate(const Plane &plane, Corner corner, int half) const {
+        const uint32_t row = uint32_t(corner.row) + first_row;
+        const int left = plane.rows - corner.row - first_row;
+        if (!half) return {first_row, row, left};
+        return {first_row + (plane.gated ? plane.box.rows / 2 : RUN),
+                row + (plane.gated ? plane.rows : RUN), left - (plane.gated ? 0 : RUN)};
     }
 
     bool suits;
-    Copy lines[2], pieces[2];
+    int chunk, first_row; // within the box
 };
 
 // The axes of a plane's tensor map, from the outermost. `half` is of a gated matrix.
@@ -376,80 +403,80 @@ DEVICE void map_plane(const Plane &plane, const CUtensorMap &map, Corner corner,
                 full, policy);
 }
 
-// Fills a ring. Where nothing is gathered one thread does, since a lone warp needs some five cycles
-// for each instruction and a slot has room for about a hundred.
-template <Axes AXES, bool GATHERS> struct Filler {
+// Fills a ring. Where nothing is gathered one thread of a team does, since a lone warp needs some
+// five cycles for each instruction and a slot has room for about a hundred.
+template <Axes AXES, bool GATHERS, int N = CREW> struct Filler {
     static constexpr bool TOKENS = AXES == Axes::LINES;
     const Feed &feed;
     Slots &ring;
     uint64_t policy;
-    std::conditional_t<TOKENS, TokenGatherer, WeightGatherer<AXES == Axes::BYTES ? 1 : MATH_WARPS>>
-        gatherer{feed};
+    Team<N> team{N > 1 ? feed.box_shift : 0};
+    std::conditional_t<TOKENS, TokenGatherer, CellGatherer<N>> gatherer{feed, team};
     int mapped_bytes = 0; // of the open slot
 
-    DEVICE bool leads() const { return !GATHERS || threadIdx.x % WARP_SIZE == 0; }
+    DEVICE bool leads() const { return !GATHERS || team.lane == 0; }
+    DEVICE bool maps() const { return HAS_BULK_COPIES && leads(); }
 
     // An empty slot gets its boxes, and is then closed. Their bytes may arrive before that counts
     // them. All boxes of 16-bit tokens share one of their norm's weights.
     DEVICE void add(Corner corner, uint32_t slot, int number) {
-        if ((!HAS_BULK_COPIES || (GATHERS && TOKENS)) &&
-            gatherer.gather(feed, corner, slot, number))
-            return;
         constexpr Axes MORE = TOKENS ? Axes::LINES : Axes::BYTES;
         const Plane &values = feed.values, &more = feed.more;
         const Corner of_more = TOKENS ? Corner{0, 0, corner.chunk} : corner;
-        const int planes = TOKENS && number ? 1 : 2;
-        if (HAS_BULK_COPIES && GATHERS && AXES == Axes::CHUNKS && feed.by_chunks) {
-            if (leads()) map_chunks(corner, slot + number * values.box_bytes);
-        } else if (HAS_BULK_COPIES &&
-                   (!GATHERS || (leads() && values.route == Route::TENSOR_MAP))) {
-            const bool ends = AXES != Axes::BYTES && corner.chunk == feed.end_chunk;
-            map_plane<AXES>(values, ends ? feed.end_map : feed.values_map, corner,
-                            slot + number * values.box_bytes, ring.full(), policy);
-            mapped_bytes += ends ? feed.end_bytes : values.box_bytes;
-        }
-        if (HAS_BULK_COPIES && leads() && more.route == Route::TENSOR_MAP && planes == 2) {
+        const bool has_more = !TOKENS || !number;
+        if (maps() && (!GATHERS || values.route == Route::TENSOR_MAP))
+            map_values(corner, slot + number * values.box_bytes);
+        if (maps() && has_more && more.route == Route::TENSOR_MAP) {
             map_plane<MORE>(more, feed.more_map, of_more,
                             slot + more.box.at + number * more.box_bytes, ring.full(), policy);
             mapped_bytes += more.box_bytes;
         }
+        if (!GATHERS) return;
+        const bool values_left = values.route > Route::TENSOR_MAP &&
+                                 !gatherer.gather_values(values, corner, slot, number);
+        const bool more_left = has_more && more.route > Route::TENSOR_MAP &&
+                               !gatherer.gather_more(more, of_more, slot, number);
 #pragma unroll 1
-        for (int i = 0; GATHERS && !is_twin() && i < planes; i++)
-            if (const Plane &plane = i ? more : values; plane.route > Route::TENSOR_MAP)
-                gather_plane(plane, i ? of_more : corner, slot, number);
+        for (int i = !values_left; i <= more_left; i++)
+            gather_plane(team, i ? more : values, i ? of_more : corner, slot, number);
     }
-    DEVICE void map_chunks(Corner corner, uint32_t to) {
+    DEVICE void map_values(Corner corner, uint32_t to) {
         const Plane &values = feed.values;
-        const int bytes = values.box.rows * LINE_BYTES;
-        const int end = min(corner.chunk + values.box.chunks,
-                            int(divide_up<uint32_t>(values.row_bytes, LINE_BYTES)));
-#pragma unroll 1
-        for (; corner.chunk < end; corner.chunk++, to += bytes, mapped_bytes += bytes)
-            map_plane<Axes::BYTES>(values, feed.values_map, corner, to, ring.full(), policy);
+        const bool ends = AXES != Axes::BYTES && corner.chunk == feed.end_chunk;
+        const int bytes = ends ? feed.end_bytes : values.box_bytes;
+        if (AXES == Axes::BYTES || bytes)
+            map_plane<AXES>(values, ends ? feed.end_map : feed.values_map, corner, to, ring.full(),
+                            policy);
+        mapped_bytes += bytes;
+        if (!ends || !feed.tail_bytes) return;
+        map_plane<AXES>(values, feed.tail_map, {corner.matrix, corner.row, 0}, to + bytes,
+                        ring.full(), policy);
+        mapped_bytes += feed.tail_bytes;
     }
     DEVICE void close() {
-        if (HAS_BULK_COPIES && leads()) ring.full().arrive_expecting(mapped_bytes);
+        if (maps()) ring.full().arrive_expecting(mapped_bytes);
         mapped_bytes = 0;
         if constexpr (GATHERS) ring.full().await_async_copies(), ring.full().arrive();
         ring.advance();
     }
 
-    // With a negative matrix the slot keeps what it held.
+    // Each team gives its box. With a negative matrix the box keeps what it held.
     DEVICE void fill(Corner corner) {
         const uint32_t slot = ring.next_empty();
-        if (corner.matrix >= 0) add(corner, slot, 0);
+        if (corner.matrix >= 0) add(corner, slot, N > 1 ? team.number : 0);
+        if (GATHERS) __syncwarp();
         close();
     }
 };
 
 // Calls use(filler) in the threads of the ring's warp that have work.
-template <Axes AXES, class Use>
+template <Axes AXES, int N = CREW, class Use>
 DEVICE void with_filler(const Feed &feed, Slots ring, uint64_t policy, Use use) {
     if (!HAS_BULK_COPIES || feed.gathered) {
-        use(Filler<AXES, true>{feed, ring, policy});
+        use(Filler<AXES, true, N>{feed, ring, policy});
         wait_for_async_copies();
-    } else if (elect_one()) {
-        use(Filler<AXES, false>{feed, ring, policy});
+    } else if (N > 1 ? Team<N>(feed.box_shift).lane == 0 : elect_one()) {
+        use(Filler<AXES, false, N>{feed, ring, policy});
     }
 }
 

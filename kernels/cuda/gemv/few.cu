@@ -38,10 +38,23 @@ Kernel kernel_for(const Product &p, const Cut &cut, Routing routing) {
                        : kernel_in<__half>(p, cut, routing);
 }
 
-// This fixes the order of the sums, so it may look at nothing but K and the weights' type.
-void split_row(const Product &p, Cut &cut) {
+// With fewer parts a slot has more tiles, so x and the sums take less room for each. That pays
+// where room is short, if whole strips still share out evenly.
+int most_parts(const device_info *device, const Product &p, Routing routing) {
+    if (cuda_chip.wgmma || device->shared_bytes > LEAST_SHARED_BYTES || p.format() < Format::E4M3 ||
+        routing == Routing::PICKS)
+        return MATH_WARPS;
+    const int64_t run = divide_up<int64_t>(int64_t{p.tiles()} * p.l, device->processors);
+    const auto suits = [&](int64_t tiles) { // of a strip
+        return run >= 2 * tiles && p.tiles() >= 16 * tiles && 8 * round_up(run, tiles) <= 9 * run;
+    };
+    return p.format() == Format::NVFP4 && run >= 12 && suits(4) ? 2 : suits(2) ? 4 : MATH_WARPS;
+}
+
+// This fixes the order of the sums, so neither it nor `most_parts` may look at N.
+void split_row(const Product &p, int most_parts, Cut &cut) {
     cut.middle = cut.chunks = p.chunks();
-    while (1 << cut.part_shift < std::min(cut.chunks, MATH_WARPS)) cut.part_shift++;
+    while (1 << cut.part_shift < std::min(cut.chunks, most_parts)) cut.part_shift++;
     cut.steps = divide_up(cut.chunks, 1 << cut.part_shift);
     cut.strips = divide_up(p.tiles(), 1 << cut.tile_shift());
 }
@@ -69,8 +82,8 @@ double time_of(const Product &p, const Cut &cut) {
 bool can_pair(const Product &p, const Cut &cut) {
     constexpr int MOST_SUMS = 96; // strips times tokens
     return cuda_chip.wgmma && (cut.slice > OCTET || p.format() == Format::NVFP4) && !p.gated &&
-           !p.normed && cut.chunks >= 2 * MATH_WARPS && 2 * p.l <= cut.blocks &&
-           longest_run(p, cut) * std::max(cut.slice, OCTET) <= MOST_SUMS;
+           !p.normed && cut.parts() == MATH_WARPS && cut.chunks >= 2 * MATH_WARPS &&
+           2 * p.l <= cut.blocks && longest_run(p, cut) * std::max(cut.slice, OCTET) <= MOST_SUMS;
 }
 
 // Tries slices of the tokens, and pairs of blocks.
@@ -123,10 +136,18 @@ Cut share_memory(const Product &p, Routing routing, Cut cut, int budget, int mos
     const int x_wanted = std::min(x_slots, cut.steps == 1 && p.l > 1 && !p.gated ? 2 : cut.steps);
     if (budget <= LEAST_SHARED_BYTES) { // each panel reads all of x
         grow(w.slots, 2, w.slot_bytes);
+        if (cut.slice > OCTET && cut.steps > 1 && cut.tile_shift()) { // a step has two slots of x
+            grow(x.slots, 2, x.slot_bytes);
+            grow(cut.panel_strips, std::min<int64_t>(panel, 2), strip_bytes);
+            grow(w.slots, 3, w.slot_bytes);
+            if (w.slots == 3) grow(x.slots, 3, x.slot_bytes);
+        }
         grow(cut.panel_strips, std::min<int64_t>(panel, 4), strip_bytes);
     }
     grow(w.slots, 3, w.slot_bytes);
     grow(cut.panel_strips, std::min<int64_t>(panel, 8), strip_bytes);
+    // A large x is free again after a step's first strip, and the next can come during the others.
+    if (x.slot_bytes > X_BYTES_AHEAD && panel >= 4) grow(w.slots, most_slots, w.slot_bytes);
     grow(x.slots, std::min(x_wanted, 2), x.slot_bytes);
     grow(w.slots, std::min(most_slots, 4), w.slot_bytes);
     grow(cut.panel_strips, panel, strip_bytes);
@@ -160,7 +181,7 @@ SlotShape token_slot(Product p, const Cut &cut, Routing routing) {
 dcd_code plan(const device_info *device, const Product &p, Routing routing, bool any_order,
               Cuts *cuts, dcd_error *error) {
     Cut cut = {};
-    split_row(p, cut);
+    split_row(p, most_parts(device, p, routing), cut);
     cut.slice = p.n;
     cut.blocks = device->processors;
     // A block keeps the ids of all the matrices that it touches.

@@ -6,8 +6,8 @@
 //           Weights are the rows of mma.m16n8k16 and tokens its columns.
 //
 // A warp adds each chunk's product to its own sums in shared memory, and at the end of a panel the
-// parts are added in order. That order follows from K and the weights' type alone, so a token's
-// bits do not depend on N, M, L or its place among the tokens, unless the plan allows any order.
+// parts are added in order. That order follows from the weights' shape and type alone, so a token's
+// bits do not depend on N or on its place among the tokens, unless the plan allows any order.
 #ifndef DECODED_KERNELS_CUDA_GEMV_FEW_CUH
 #define DECODED_KERNELS_CUDA_GEMV_FEW_CUH
 
@@ -23,8 +23,8 @@ DEVICE void await_inputs(const Job &job) {
 }
 
 // By the arithmetic threads.
-DEVICE void list_groups(const Job &job, Picked &picked) {
-    Lister lister(job.picks, job.group_shift, picked);
+DEVICE void list_groups(const Job &job, Picked &picked, char *shared) {
+    Lister lister(job.picks, job.group_shift, picked, shared + job.cut.sums_at);
     named_barrier_sync(MATH_BARRIER, MATH_THREADS);
     wait_for_previous_grid();
     lister.read(), lister.mark();
@@ -44,6 +44,22 @@ DEVICE void await_ids(const Job &job, const Panel<FORM> &panel, Picked &picked) 
     named_barrier_sync(ROUTED_BARRIER, THREADS);
 }
 
+// By the arithmetic threads. The next kernel reads whole chunks of the outputs, and counts
+// arrivals.
+DEVICE void clear_for_next(const Job &job, const Picked &picked) {
+    if (threadIdx.x < MATH_WARPS) job.arrivals[blockIdx.x * MATH_WARPS + threadIdx.x] = 0;
+    const uint32_t lane = threadIdx.x % WARP_SIZE, octet = job.y.columns / OCTET + lane;
+    if (lane >= job.padding_octets) return;
+    const uint64_t at = uint64_t{Order(job.y.next).place_of(octet)} * PIECE_BYTES +
+                        uint64_t{octet * OCTET >> job.box_shift} * job.box_gap;
+#pragma unroll 1
+    for (int l = blockIdx.x; l < picked.count; l += gridDim.x)
+#pragma unroll 1
+        for (int token = threadIdx.x / WARP_SIZE; token < __popcll(picked.takers[l]);
+             token += MATH_WARPS)
+            *reinterpret_cast<uint4 *>(token_row(job.y.out, l, token) + at) = {};
+}
+
 DEVICE bool keeps_x(const Job &job) { return job.shared_x && job.cut.steps == 1; }
 
 // Chips without wgmma may lack the room for 16 tokens, so there each 8 take a slot of x's ring.
@@ -60,7 +76,7 @@ DEVICE void feed_weights(const Job &job, Panel panel, Filler filler) {
 #pragma unroll 1
     for (; !panel.done(); panel.advance())
 #pragma unroll 1
-        for (int chunk = panel.first_chunk(); chunk < panel.end_chunk(); chunk += MATH_WARPS) {
+        for (int chunk = panel.first_chunk(); chunk < panel.end_chunk(); chunk += job.cut.parts()) {
             int l = panel.l, strip = panel.strip, matrix = panel.matrix(l);
 #pragma unroll 1
             for (int left = panel.strips; left > 0; left--, strip++) {
@@ -86,14 +102,15 @@ DEVICE void feed_tokens(const Job &job, Panel panel, Filler filler) {
 #pragma unroll 1
     for (; !panel.done(); panel.advance()) {
 #pragma unroll 1
-        for (int chunk = panel.first_chunk(); chunk < panel.end_chunk(); chunk += MATH_WARPS) {
+        for (int chunk = panel.first_chunk(); chunk < panel.end_chunk(); chunk += job.cut.parts()) {
             if (X_IN_OCTETS && cut.slice > OCTET)
                 filler.fill({panel.l, panel.first_token() + OCTET, chunk});
             const uint32_t slot = filler.ring.next_empty();
-            uint32_t boxes = panel.boxes();
+            auto boxes = panel.boxes();
 #pragma unroll 1
             for (int number = 0; boxes; boxes &= boxes - 1, number++)
-                filler.add({panel.l, panel.first_token() + __ffs(boxes) - 1, chunk}, slot, number);
+                filler.add({panel.l, panel.first_token() + __ffsll(boxes) - 1, chunk}, slot,
+                           number);
             filler.close();
         }
         if (keeps_x(job)) return;
@@ -104,22 +121,24 @@ DEVICE void feed_tokens(const Job &job, Panel panel, Filler filler) {
 
 template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS, Form FORM> class Multiplier {
     using W = Quarter<Half, FORMAT>;
-    static constexpr int OCTETS = W::OCTETS;
+    static constexpr int OCTETS = W::OCTETS, SLOT_GROUPS = X_IN_OCTETS ? 1 : GROUPS;
 
   public:
     static constexpr float GAIN = W::GAIN * (NVFP4_X ? NVFP4_GAIN : 1);
+    // Whether registers are left for a Finisher while it multiplies.
+    static constexpr bool HAS_ROOM =
+        FORM == Form::SHARING && HAS_WGMMA ? !NVFP4_X : HAS_WGMMA || GROUPS * OCTETS <= 8;
 
     DEVICE Multiplier(const Job &job, Control &control, int warp)
         : job(job), control(control),
           w_ring(job.cut.w_ring, control.w_barriers, reinterpret_cast<char *>(&control)),
           x_ring(job.cut.x_ring, control.x_barriers, reinterpret_cast<char *>(&control)),
-          warp(warp), part(warp & ((1 << job.cut.part_shift) - 1)),
+          warp(warp), part(warp & (job.cut.parts() - 1)),
           w_place(W::place(job.w, part, warp >> job.cut.part_shift)) {
         const int g = threadIdx.x % WARP_SIZE / 4, t = threadIdx.x % 4;
 #pragma unroll
-        for (int group = 0; group < GROUPS; group++) {
-            const int token =
-                min(group * OCTET + g, job.cut.slice - 1) - (X_IN_OCTETS ? group * OCTET : 0);
+        for (int group = 0; group < SLOT_GROUPS; group++) {
+            const int token = min(group * OCTET + g, job.cut.slice - 1);
             if constexpr (NVFP4_X)
                 x_places[group] = Row<Half, FORMAT>::place(job.x, part, token);
             else if constexpr (FORM == Form::LISTED)
@@ -136,19 +155,19 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS, Form FORM> class 
     DEVICE void multiply_panel(const Panel<FORM> &panel, bool has_x) {
         float squares[GROUPS] = {};
         const int strips = panel.strips, strip_sums = panel.strip_sums();
-        const uint32_t end = first_entry + strips * strip_sums;
+        const uint32_t end = keep(first_entry + strips * strip_sums);
         const int chunks = panel.end_chunk() - panel.first_chunk();
         const int tokens = FORM == Form::LISTED ? panel.tokens() : job.cut.slice,
-                  tokens_from_mine = tokens - 2 * (threadIdx.x % 4);
+                  tokens_from_mine = keep(tokens - 2 * (threadIdx.x % 4));
         int chunk = part;
 #pragma unroll 1
-        for (; chunk < chunks; chunk += MATH_WARPS) {
+        for (; chunk < chunks; chunk += job.cut.parts()) {
             if (!has_x) take_x(squares);
             uint32_t entry = first_entry;
             bool releases_x = !has_x && threadIdx.x % WARP_SIZE == 0;
 #pragma unroll 1
             do {
-                multiply_strip(W(w_ring.next_full(), w_place), entry, chunk < MATH_WARPS,
+                multiply_strip(W(w_ring.next_full(), w_place), entry, chunk < job.cut.parts(),
                                tokens_from_mine);
                 w_ring.release();
                 x_ring.empty().arrive_if(releases_x);
@@ -166,10 +185,14 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS, Form FORM> class 
     }
 
   private:
+    static DEVICE uint32_t keep(uint32_t value) {
+        return FORM == Form::SHARING || !HAS_ROOM ? value : kept(value);
+    }
+
     // The last step may have no chunk for this warp.
     DEVICE void skip_step(int strips, bool has_x) {
 #pragma unroll
-        for (int i = 0; i < (X_IN_OCTETS ? GROUPS : 1); i++)
+        for (int i = 0; i < GROUPS / SLOT_GROUPS; i++)
             if (!has_x) x_ring.next_full(), __syncwarp(), x_ring.release();
 #pragma unroll 1
         for (int strip = 0; strip < strips; strip++)
@@ -177,46 +200,50 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS, Form FORM> class 
     }
 
     DEVICE void take_x(float (&squares)[GROUPS]) {
-        uint32_t slot = x_ring.next_full();
 #pragma unroll
-        for (int turn = 0; turn < GROUPS; turn++) {
-            const int group = X_IN_OCTETS ? GROUPS - 1 - turn : turn;
-            if (X_IN_OCTETS && turn)
-                fence_async_proxy(), __syncwarp(), x_ring.release(), slot = x_ring.next_full();
-            if constexpr (NVFP4_X) {
-                const Row<Half, FORMAT> row(slot, x_places[group]);
+        for (int first = GROUPS - SLOT_GROUPS; first >= 0; first -= SLOT_GROUPS) {
+            const uint32_t slot = x_ring.next_full();
 #pragma unroll
-                for (int i = 0; i < OCTETS; i++) x[group][i] = row.widen(i);
-            } else {
+            for (int group = first; group < first + SLOT_GROUPS; group++)
+                if constexpr (NVFP4_X) {
+                    const Row<Half, FORMAT> row(slot, x_places[group - first]);
 #pragma unroll
-                for (int i = 0; i < OCTETS; i++)
-                    x[group][i] = load_shared_16((slot + x_places[group].values) ^ i * PIECE_BYTES);
-            }
+                    for (int i = 0; i < OCTETS; i++) x[group][i] = row.widen(i);
+                } else {
+#pragma unroll
+                    for (int i = 0; i < OCTETS; i++)
+                        x[group][i] = load_shared_16((slot + x_places[group - first].values) ^
+                                                     i * PIECE_BYTES);
+                }
+            if (!NVFP4_X && job.norm.dtype) normalize(slot, first, squares);
+            if (first) fence_async_proxy(), __syncwarp(), x_ring.release();
+            if constexpr (FORMAT == Format::NVFP4 && !NVFP4_X && SHIFTS_E2M1<Half>)
+#pragma unroll
+                for (int i = first * OCTETS; i < (first + SLOT_GROUPS) * OCTETS; i++)
+                    x[i / OCTETS][i % OCTETS] = pair_as_e2m1(x[i / OCTETS][i % OCTETS]);
         }
-        if (!NVFP4_X && job.norm.dtype) normalize(slot, squares);
-        if constexpr (FORMAT == Format::NVFP4 && !NVFP4_X)
-#pragma unroll
-            for (int i = 0; i < GROUPS * OCTETS; i++)
-                x[i / OCTETS][i % OCTETS] = pair_as_e2m1(x[i / OCTETS][i % OCTETS]);
     }
 
-    DEVICE void normalize(uint32_t slot, float (&squares)[GROUPS]) {
-        const auto add_squares = [&] {
+    // The groups of one slot.
+    DEVICE void normalize(uint32_t slot, int first, float (&squares)[GROUPS]) {
+        const auto for_each_group = [&](auto use) {
 #pragma unroll
-            for (int group = 0; group < GROUPS; group++)
-                squares[group] += sum_of_squares<Half>(x[group]);
+            for (int group = first; group < first + SLOT_GROUPS; group++) use(group);
+        };
+        const auto add_squares = [&](int group) {
+            squares[group] += sum_of_squares<Half>(x[group]);
         };
         if (job.norm.in_pairs) {
-            add_squares();
+            for_each_group(add_squares);
 #pragma unroll
             for (int i = 0; i < OCTETS; i++) {
                 const uint4 weights = load_shared_16(slot + (norm_place ^ i * PIECE_BYTES));
-#pragma unroll
-                for (int group = 0; group < GROUPS; group++)
+                for_each_group([&](int group) {
                     x[group][i] = job.norm.weigh_pairs<Half>(x[group][i], weights);
+                });
             }
         } else {
-            add_squares();
+            for_each_group(add_squares);
             const int pieces = job.norm.dtype == DCD_F32 ? 2 : 1;
 #pragma unroll
             for (int i = 0; i < OCTETS; i++) {
@@ -224,9 +251,8 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS, Form FORM> class 
                     part, 0, (threadIdx.x % 4 * OCTETS + i) * pieces * PIECE_BYTES);
                 const uint4 low = load_shared_16(slot + at),
                             high = load_shared_16(slot + (at ^ PIECE_BYTES));
-#pragma unroll
-                for (int group = 0; group < GROUPS; group++)
-                    x[group][i] = job.norm.weigh<Half>(x[group][i], low, high);
+                for_each_group(
+                    [&](int group) { x[group][i] = job.norm.weigh<Half>(x[group][i], low, high); });
             }
         }
     }
@@ -255,7 +281,7 @@ template <class Half, Format FORMAT, bool NVFP4_X, int GROUPS, Form FORM> class 
     Slots w_ring, x_ring;
     int warp, part;
     typename W::Place w_place;
-    RowPlace x_places[GROUPS];
+    RowPlace x_places[SLOT_GROUPS];
     uint32_t norm_place, first_entry;
     uint4 x[GROUPS][OCTETS];
 };
@@ -330,7 +356,8 @@ template <Form FORM> class Finisher {
         place = locate(tile);
         entry = address(job.cut.sums_at) + (tile >> job.cut.tile_shift()) * panel.strip_sums() +
                 sums::entry(pair(), (tile << job.cut.part_shift) % MATH_WARPS, threadIdx.x % 8);
-        parts = Panel::LISTED || panel.matrix(place.l) >= 0 ? min(MATH_WARPS, job.cut.chunks) : 0;
+        parts =
+            Panel::LISTED || panel.matrix(place.l) >= 0 ? min(job.cut.parts(), job.cut.chunks) : 0;
         const bool stores = place.column < uint32_t(job.y.columns) && !panel.sends();
         outlet.aim(job.y, place.l, first_token(), place.column,
                    stores ? panel.tokens() - 2 * pair() : 0,
@@ -371,15 +398,22 @@ DEVICE void multiply_block(const Job &job, Multiplier multiplier, Panel<FORM> pa
                            Control &control) {
 #pragma unroll 1
     for (bool first = true; !panel.done(); first = false) {
+        const auto finish = [&](Finisher<FORM> &finisher) {
+            named_barrier_sync(MATH_BARRIER, MATH_THREADS);
+            finisher.finish(Multiplier::GAIN);
+        };
         Finisher<FORM> finisher(job, control, panel);
         if (first && !job.early) await_inputs(job);
         finisher.load_factors();
         if (first && job.early) await_inputs(job);
-        finisher.load_residual();
+        Multiplier::HAS_ROOM ? finisher.load_residual() : finisher.share_factors();
         multiplier.multiply_panel(panel, FORM != Form::LISTED && !first && keeps_x(job));
-        finisher.share_factors();
-        named_barrier_sync(MATH_BARRIER, MATH_THREADS);
-        finisher.finish(Multiplier::GAIN);
+        if constexpr (Multiplier::HAS_ROOM) {
+            finisher.share_factors(), finish(finisher);
+        } else {
+            Finisher<FORM> afresh(job, control, panel);
+            afresh.load_residual(), finish(afresh);
+        }
         panel.advance();
         if (!panel.done()) named_barrier_sync(MATH_BARRIER, MATH_THREADS);
     }
@@ -409,7 +443,7 @@ __global__ void __launch_bounds__(THREADS, FORM == Form::SHARING && HAS_WGMMA ? 
     if (warp == W_WARP) job.w.prefetch_maps(), prepare_ring(control.w_barriers, job.w.arrivals());
     if (warp == X_WARP) job.x.prefetch_maps(), prepare_ring(control.x_barriers, job.x.arrivals());
     if (LISTED && warp == X_WARP && job.norm.dtype) prefetch_rows(job.x.more);
-    if (LISTED && warp < MATH_WARPS) list_groups(job, picked);
+    if (LISTED && warp < MATH_WARPS) list_groups(job, picked, shared);
     if (LISTED) __syncthreads();
     const Panel<FORM> panel(job, picked);
     if constexpr (!LISTED) {
@@ -422,6 +456,7 @@ __global__ void __launch_bounds__(THREADS, FORM == Form::SHARING && HAS_WGMMA ? 
     if (warp < MATH_WARPS) {
         if (warp == MATH_WARPS - 1 && job.shared_x && !job.early && job.cut.steps > 2)
             prefetch_rows(job.x.values);
+        if (LISTED) clear_for_next(job, picked);
         multiply_block(job, Multiplier<Half, FORMAT, NVFP4_X, GROUPS, FORM>(job, control, warp),
                        panel, control);
         return wait_for_previous_grid(); // so that the kernels of a stream end in order

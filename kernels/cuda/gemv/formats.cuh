@@ -20,18 +20,22 @@ __host__ __device__ constexpr int chunk_values(Format format) {
     return format == Format::NVFP4 ? 256 : format >= Format::E4M3 ? 128 : 64;
 }
 
+// Blackwell converts e2m1 to f16, and to nothing else. Its code on Hopper keeps the same order.
+constexpr bool CONVERTS_E2M1 = HAS_BULK_COPIES && !HAS_WGMMA;
+template <class Half> constexpr bool SHIFTS_E2M1 = IS_BF16<Half> || !CONVERTS_E2M1;
+
 // The order of a token's values that goes with a format. Within a chunk, octet i of each of the
-// four quarters comes before octet i + 1 of any. With NVFP4, value j of an octet is paired with
-// value j + 4.
+// four quarters comes before octet i + 1 of any. Where NVFP4 is widened by shifts, value j of an
+// octet is paired with value j + 4.
 struct Order {
     int shift; // a quarter has 2^shift octets
     bool interleaved;
 
-    __host__ __device__ explicit constexpr Order(Format format)
+    __host__ __device__ explicit constexpr Order(Format format, bool f16 = false)
         : shift(format == Format::NVFP4  ? 3
                 : format >= Format::E4M3 ? 2
                                          : 1),
-          interleaved(format == Format::NVFP4) {}
+          interleaved(format == Format::NVFP4 && !(f16 && CONVERTS_E2M1)) {}
 
     DEVICE uint32_t octet_at(uint32_t place) const {
         const uint32_t within = place & ((4 << shift) - 1);
@@ -60,10 +64,14 @@ template <class Half> DEVICE uint2 widen_e4m3(uint32_t codes) {
     return {high_halves(unpack_pair<__half>(pairs.x)), high_halves(unpack_pair<__half>(pairs.y))};
 }
 
-// Four e4m3 scales, times the largest power of two that keeps 448 finite.
+// Four e4m3 scales, times what the codes lack for widen_e2m1. After shifts that is the largest
+// power of two that keeps 448 finite.
 template <class Half> DEVICE uint2 lift_scales(uint32_t scales) {
-    constexpr uint32_t BF16_2_TO_119 = 0x7b007b00, F16_2_TO_7 = 0x58005800;
-    constexpr uint32_t LIFT = IS_BF16<Half> ? BF16_2_TO_119 : F16_2_TO_7;
+    constexpr uint32_t BF16_2_TO_119 = 0x7b007b00, F16_2_TO_7 = 0x58005800,
+                       F16_2_TO_MINUS_7 = 0x20002000;
+    constexpr uint32_t LIFT = IS_BF16<Half>       ? BF16_2_TO_119
+                              : SHIFTS_E2M1<Half> ? F16_2_TO_7
+                                                  : F16_2_TO_MINUS_7;
     const uint2 pairs = widen_e4m3<Half>(scales);
     return {multiply_pairs<Half>(pairs.x, LIFT), multiply_pairs<Half>(pairs.y, LIFT)};
 }
@@ -72,7 +80,9 @@ template <class Half> DEVICE uint2 lift_scales(uint32_t scales) {
 // significant bits and lies between 2^-10 and 2688, so it is exact in bf16 and, as a subnormal, in
 // f16.
 template <class Half> DEVICE uint4 widen_e2m1(uint32_t codes, uint32_t scale_twice) {
-    const uint4 pairs = IS_BF16<Half> ? e2m1x8_to_bf16(codes) : e2m1x8_to_f16(codes);
+    const uint4 pairs = IS_BF16<Half>       ? e2m1x8_to_bf16(codes)
+                        : SHIFTS_E2M1<Half> ? e2m1x8_to_f16(codes)
+                                            : convert_e2m1x8(codes);
     return {multiply_pairs<Half>(pairs.x, scale_twice), multiply_pairs<Half>(pairs.y, scale_twice),
             multiply_pairs<Half>(pairs.z, scale_twice), multiply_pairs<Half>(pairs.w, scale_twice)};
 }

@@ -107,7 +107,7 @@ bool is_few(const device_info *device, const gemv_shape &s) {
                       : s.w_dtype == DCD_E4M3       ? 18
                       : s.n <= few::widest_slice(p) ? 80
                                                     : 34;
-    return !s.routed && p.padded_k() == p.k && passes <= device->processors &&
+    return !s.routed && p.k % 64 == 0 && passes <= device->processors &&
            passes * p.tiles() * p.chunks() <= slots * MATH_WARPS * device->processors;
 }
 
@@ -201,6 +201,7 @@ dcd_code plan(const device_info *device, const op_shape *op, op_plan *plan, dcd_
     if (is_few(device, shape)) {
         TRY(few::plan(device, product_of(shape), routing_of(shape),
                       gemv_is_fused(&shape) || shape.n > few::MOST_TOKENS, &choice.few, error));
+        if (!gemv_is_fused(&shape)) choice.card.parts = choice.few.alone.parts();
     } else {
         many::Job job = {};
         TRY(prepare_kernel(pack, device, error));

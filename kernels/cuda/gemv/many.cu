@@ -143,8 +143,12 @@ dcd_code launch(const Product &p, Job job, backend_stream *stream, dcd_error *er
 
 Packed take_packed(Workspace &workspace, const Product &p, int rows) {
     const int64_t slab_stride = int64_t{rows} * SLAB_ROW_BYTES;
-    return {workspace.take<char>(p.padded_k() / SLAB_VALUES * slab_stride), slab_stride, p.format(),
-            int(p.padded_k() / OCTET), p.normed ? workspace.take<float>(rows) : nullptr};
+    return {workspace.take<char>(p.padded_k() / SLAB_VALUES * slab_stride),
+            slab_stride,
+            p.format(),
+            int(p.padded_k() / OCTET),
+            p.normed ? workspace.take<float>(rows) : nullptr,
+            !p.in_bf16()};
 }
 
 void take_partials(Workspace &workspace, Job &job) {

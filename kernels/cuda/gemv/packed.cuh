@@ -19,6 +19,7 @@ struct Packed {
     Format format;
     int places;    // octets of a row, in whole chunks
     float *scales; // by row: 1 / rms, if there is a norm
+    bool f16;
 
     // Of one value. It lies as far into the row eight rows on.
     DEVICE char *address(int row, uint32_t column) const {
@@ -29,7 +30,7 @@ struct Packed {
 
     // An octet's word j goes with the same word of the other three quarters.
     DEVICE void store(int row, uint32_t place, uint4 octet) const {
-        const uint4 arranged = Order(format).arrange(octet);
+        const uint4 arranged = Order(format, f16).arrange(octet);
         const uint32_t words[] = {arranged.x, arranged.y, arranged.z, arranged.w};
         char *line = data + place / 8 * slab_stride + int64_t{row} * SLAB_ROW_BYTES + place % 4 * 4;
 #pragma unroll

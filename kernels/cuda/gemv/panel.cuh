@@ -9,8 +9,8 @@
 //           \ +--------------------+--------------------+
 //
 // A block takes an equal run of the strips of all L matrices, a panel at a time. One strip of one
-// step fills a slot of the weights' ring, and one step of x a slot of the other ring. Where K is
-// short, a step has fewer chunks (`parts`) and a strip several tiles.
+// step fills a slot of the weights' ring, and one step of x a slot of the other ring. Where K or
+// shared memory is short, a step has fewer chunks (`parts`) and a strip several tiles.
 #ifndef DECODED_KERNELS_CUDA_GEMV_PANEL_CUH
 #define DECODED_KERNELS_CUDA_GEMV_PANEL_CUH
 
@@ -55,6 +55,7 @@ struct Cut {
     RingShape w_ring, x_ring;
     int sums_at, factors_at, inbox_at, shared_bytes;
 
+    __host__ __device__ int parts() const { return 1 << part_shift; }
     __host__ __device__ int tile_shift() const { return 3 - part_shift; }
 };
 
@@ -74,6 +75,8 @@ struct Job {
     int runs_of_l;    // if not 0, those two are of one matrix, which has so many runs
     // With Routing::PICKS. So many bytes of a token's outputs are skipped after each box of them.
     int group_shift, box_shift, box_gap;
+    int padding_octets; // zeros after the outputs
+    int *arrivals;      // of down::Job
 };
 
 // The start of shared memory. With routing, Picked follows.
@@ -130,7 +133,7 @@ template <Form FORM> class Panel {
 
     DEVICE int first_token() const { return FORM == Form::ROOMY ? blockIdx.y * job.cut.slice : 0; }
     // From there on, a bit for the first token of each box of x.
-    DEVICE uint32_t boxes() const { return LISTED ? picked.takers[l] : 1; }
+    DEVICE uint64_t boxes() const { return LISTED ? picked.takers[l] : 1; }
     DEVICE int tokens() const {
         if (FORM == Form::ROOMY) return min(job.cut.slice, job.n - first_token());
         return LISTED ? takers : job.cut.slice;
@@ -160,7 +163,7 @@ template <Form FORM> class Panel {
     DEVICE void measure() {
         strips = min(job.cut.panel_strips, left);
         if (LISTED && left) {
-            takers = __popc(boxes()), takers_shift = 31 - __clz((takers - 1) | 1);
+            takers = __popcll(boxes()), takers_shift = 31 - __clz((takers - 1) | 1);
             const int room = job.cut.panel_strips << (job.cut.pair_shift - takers_shift);
             strips = min(min(room, PANEL_TILES >> job.cut.tile_shift()), left);
         }

@@ -9,7 +9,8 @@ namespace gemv {
 
 // The most that a block can list.
 constexpr int THREAD_PICKS = 2, FEW_PICKS = THREAD_PICKS * MATH_THREADS;
-constexpr int FEW_EXPERTS = 32 * WARP_SIZE, FEW_TAKERS = 32, EXPERT_GROUPS = 4;
+constexpr int FEW_EXPERTS = 32 * WARP_SIZE, FEW_TAKERS = 64;
+constexpr int EXPERT_GROUPS = 8; // but half as many with up to 32 tokens
 
 // Pick i is entry i % width of token i / width.
 struct Picks {
@@ -47,10 +48,19 @@ struct Picks {
 // even if the caller changes it meanwhile.
 struct alignas(BOX_ALIGN) Picked {
     int matrices[FEW_PICKS];    // by group; or plain checked ids
-    uint32_t takers[FEW_PICKS]; // by group: bit n for token n
-    uint32_t takers_of_expert[FEW_EXPERTS];
-    uint32_t opened[WARP_SIZE][EXPERT_GROUPS]; // a bit for each expert that has such a group
-    int count;                                 // of the groups
+    uint64_t takers[FEW_PICKS]; // by group: bit n for token n
+    int count;                  // of the groups
+};
+
+// What it takes to fill that. It lies where the sums will.
+struct Tally {
+    struct Half {
+        uint32_t takers[FEW_EXPERTS];                  // of 32 tokens
+        uint32_t opened[WARP_SIZE][EXPERT_GROUPS / 2]; // a bit for each expert with such a group
+    } halves[2];
+    uint32_t counts[FEW_EXPERTS / 4]; // of takers, a byte for each expert
+
+    static int bytes(int tokens) { return tokens > 32 ? sizeof(Tally) : sizeof(Half); }
 };
 
 // An arithmetic thread's share of filling Picked. Each step needs a barrier before the next.
@@ -58,17 +68,23 @@ class Lister {
   public:
     struct Pick {
         const int *id = nullptr;
-        int token = 0, column = 0, expert = -1;
+        uint32_t token = 0;
+        int column = 0, expert = -1;
         bool present = false;
         bool repeats = false; // the token has another pick of this expert
         int group = 0, seat = 0;
     } mine[THREAD_PICKS];
 
-    DEVICE Lister(const Picks &picks, int group_shift, Picked &picked)
-        : picks(picks), shift(group_shift), picked(picked) {
+    DEVICE Lister(const Picks &picks, int group_shift, Picked &picked, char *room)
+        : picks(picks), shift(group_shift), wide(picks.count > 32 * picks.width), picked(picked),
+          tally(*reinterpret_cast<Tally *>(room)) {
         static_assert(FEW_EXPERTS == 4 * MATH_THREADS);
-        reinterpret_cast<uint4 *>(picked.takers_of_expert)[threadIdx.x] = {};
-        if (threadIdx.x < WARP_SIZE) reinterpret_cast<uint4 *>(picked.opened)[threadIdx.x] = {};
+        const auto clear = [](Tally::Half &half) {
+            reinterpret_cast<uint4 *>(half.takers)[threadIdx.x] = {};
+            if (threadIdx.x < WARP_SIZE) reinterpret_cast<uint4 *>(half.opened)[threadIdx.x] = {};
+        };
+        clear(tally.halves[0]);
+        if (wide) clear(tally.halves[1]), tally.counts[threadIdx.x] = 0;
 #pragma unroll
         for (int i = 0; i < THREAD_PICKS; i++) {
             picked.takers[number(i)] = 0;
@@ -96,12 +112,17 @@ class Lister {
 #pragma unroll
         for (Pick &pick : mine) {
             if (pick.expert < 0) continue;
-            const uint32_t before =
-                atomicOr(&picked.takers_of_expert[pick.expert], 1u << pick.token);
-            pick.repeats = before >> pick.token & 1;
-            if (!pick.repeats && (__popc(before) & ((1 << shift) - 1)) == 0)
-                atomicOr(&picked.opened[pick.expert / 32][__popc(before) >> shift],
-                         1u << pick.expert % 32);
+            const uint32_t expert = pick.expert, bit = 1u << pick.token % 32, byte = expert % 4 * 8;
+            const uint32_t before = atomicOr(&tally.halves[pick.token / 32].takers[expert], bit);
+            pick.repeats = before & bit;
+            if (pick.repeats) continue;
+            const uint32_t earlier =
+                wide ? atomicAdd(&tally.counts[expert / 4], 1u << byte) >> byte & 0xff
+                     : __popc(before);
+            const uint32_t group = earlier >> shift;
+            if (earlier == group << shift)
+                atomicOr(&tally.halves[group / 4].opened[expert / 32][group % 4],
+                         1u << expert % 32);
         }
     }
 
@@ -114,14 +135,16 @@ class Lister {
         if (threadIdx.x == WARP_SIZE - 1) picked.count = running;
 #pragma unroll
         for (Pick &pick : mine) {
-            const uint32_t expert = max(pick.expert, 0), bit = 1u << pick.token;
-            const int rank = __popc(picked.takers_of_expert[expert] & (bit - 1));
+            const uint32_t expert = max(pick.expert, 0), half = pick.token / 32,
+                           bit = 1u << pick.token % 32;
+            const int rank = __popc(tally.halves[half].takers[expert] & (bit - 1)) +
+                             (half ? __popc(tally.halves[0].takers[expert]) : 0);
             pick.seat = rank & ((1 << shift) - 1);
             pick.group = groups_among(expert / 32, (1u << expert % 32) - 1) + (rank >> shift) +
                          lane_read(running - own, expert / 32);
             if (pick.expert < 0) continue;
             if (pick.seat == 0) picked.matrices[pick.group] = expert;
-            atomicOr(&picked.takers[pick.group], bit);
+            atomicOr(reinterpret_cast<uint32_t *>(&picked.takers[pick.group]) + half, bit);
         }
     }
 
@@ -130,14 +153,19 @@ class Lister {
 
     // Of some of the 32 experts in a word.
     DEVICE int groups_among(int word, uint32_t experts) const {
-        const uint4 bits = reinterpret_cast<const uint4 *>(picked.opened)[word];
-        return __popc(bits.x & experts) + __popc(bits.y & experts) + __popc(bits.z & experts) +
-               __popc(bits.w & experts);
+        const auto among_four = [&](int half) {
+            const uint4 bits = reinterpret_cast<const uint4 *>(tally.halves[half].opened)[word];
+            return __popc(bits.x & experts) + __popc(bits.y & experts) + __popc(bits.z & experts) +
+                   __popc(bits.w & experts);
+        };
+        return among_four(0) + (wide ? among_four(1) : 0);
     }
 
     const Picks &picks;
     int shift;
+    bool wide; // there are more than 32 tokens
     Picked &picked;
+    Tally &tally;
 };
 
 } // namespace gemv

@@ -82,11 +82,12 @@ struct Job {
     Outputs y;
     Picks picks; // the L matrices, and their weights if they are summed
     Format format;
-    int scale_shift;      // so many bits of a row's number do not matter to its block scale
-    int pairs, lower;     // of a matrix; and how far below its upper row a pair's lower one is
-    uint32_t lower_lines; // that far in lines
-    int octets;           // of x
-    int step_chunks;      // from a quad's term to its next
+    int scale_shift;       // so many bits of a row's number do not matter to its block scale
+    int pairs, lower;      // of a matrix; and how far below its upper row a pair's lower one is
+    uint32_t lower_lines;  // that far in lines
+    int octets;            // of x
+    int step_chunks;       // from a quad's term to its next
+    int parts = SUM_LANES; // so many lanes add up a pair, as so many warps do in few.cuh
     Divisor chunks, terms;
     Divisor matrix_cells; // of a block, if the matrices are summed
     int team_shift;       // see Cells

@@ -38,14 +38,15 @@ class Finisher {
 
     // By a whole warp. `scale` multiplies the sums.
     DEVICE void finish(const float2 *products, int pairs, float scale, bool has_matrix) const {
-        const int lane = threadIdx.x % SUM_LANES, terms = pair() < pairs ? job.terms.value : 0;
+        const int lane = threadIdx.x % SUM_LANES, parts = HAS_WGMMA ? SUM_LANES : job.parts;
+        const int terms = pair() < pairs && lane < parts ? job.terms.value : 0;
         products += pair() * terms + lane;
         float2 sums = {};
 #pragma unroll 1
-        for (int left = terms - lane; left > 0; left -= 4 * SUM_LANES, products += 4 * SUM_LANES)
+        for (int left = terms - lane; left > 0; left -= 4 * parts, products += 4 * parts)
 #pragma unroll
-            for (int i = 0; i < 4 * SUM_LANES; i += SUM_LANES) {
-                const float2 product = i < left ? products[i] : float2{};
+            for (int i = 0; i < 4; i++) {
+                const float2 product = i * parts < left ? products[i * parts] : float2{};
                 sums = {sums.x + product.x, sums.y + product.y};
             }
         float sum = (lane % 2 ? sums.y : sums.x) + lane_xor(lane % 2 ? sums.x : sums.y, 1);

@@ -135,6 +135,7 @@ bool cut(const Card &card, Grid &grid) {
     Job &job = grid.launch.job, &beside = grid.launch.beside;
 
     if (!card.processors || !can_be_read(job)) return false;
+    job.parts = card.parts;
     if (beside.w.data) {
         const int64_t blocks =
             divide_up(terms_of(beside) * card.processors, terms_of(job) + terms_of(beside));

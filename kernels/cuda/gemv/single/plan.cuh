@@ -11,6 +11,7 @@ namespace gemv::single {
 // What a launch must know of the device. Zeros if the kernel cannot take the product.
 struct Card {
     int processors, shared_bytes;
+    int parts = SUM_LANES; // see Job
 };
 dcd_code plan(const device_info *device, const Product &product, Card *card, dcd_error *error);
 
