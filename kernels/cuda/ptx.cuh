@@ -233,6 +233,11 @@ struct Mbarrier {
     }
 };
 
+// Arrives on a barrier of any block of the cluster.
+DEVICE void arrive_in_block(uint32_t barrier) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 // After init, before the barrier that shows it to other threads and blocks.
 DEVICE void fence_mbarrier_init() {
     if (HAS_BULK_COPIES) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -271,6 +276,7 @@ DEVICE void bulk_prefetch_l2(const void *pointer, int bytes) {
 DEVICE uint64_t evict_first_policy() {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    __builtin_assume(policy != 0); // see NO_POLICY
     return policy;
 }
 
@@ -279,6 +285,10 @@ DEVICE uint64_t evict_normal_policy() {
     asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
     return policy;
 }
+
+// For tensor copies of lines that several SMs read. With any policy, even the normal one, Hopper
+// brings those at some 34 bytes a cycle to an SM, and without at 54 or more.
+constexpr uint64_t NO_POLICY = 0;
 
 // SIZE is 4 or 16, and both addresses are multiples of it.
 template <int SIZE> DEVICE void async_copy(uint32_t shared, const void *global) {
@@ -342,15 +352,25 @@ DEVICE void bulk_copy(void *shared, const void *global, int bytes, Mbarrier &don
 DEVICE void prefetch_tensor_map(const void *map) {
     if (HAS_BULK_COPIES) asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
-// The box of a five-axis map at `corner`, innermost axis first. Its bytes count on `done`.
-DEVICE void tensor_copy(uint32_t shared, const void *map, const int (&corner)[5], Mbarrier &done,
+// The box of a map at `corner`, innermost axis first. Its bytes count on `done`.
+template <int AXES>
+DEVICE void tensor_copy(uint32_t shared, const void *map, const int (&corner)[AXES], Mbarrier &done,
                         uint64_t policy) {
-    asm volatile("cp.async.bulk.tensor.5d." OWN_SHARED ".global.mbarrier::complete_tx::bytes"
-                 ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
-                 :
-                 : "r"(shared), "l"(map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]),
-                   "r"(corner[3]), "r"(corner[4]), "r"(shared_address(&done)), "l"(policy)
-                 : "memory");
+    static_assert(AXES == 3 || AXES == 5);
+#define TENSOR_COPY(axes, hint, operands)                                                          \
+    asm volatile("cp.async.bulk.tensor." axes "." OWN_SHARED                                       \
+                 ".global.mbarrier::complete_tx::bytes" hint " [%0], [%1, {%4, %5, %6" operands    \
+                 ";"                                                                               \
+                 :                                                                                 \
+                 : "r"(shared), "l"(map), "r"(shared_address(&done)), "l"(policy), "r"(corner[0]), \
+                   "r"(corner[1]), "r"(corner[2]), "r"(corner[AXES - 2]), "r"(corner[AXES - 1])    \
+                 : "memory")
+    if (AXES == 3 && policy == NO_POLICY) TENSOR_COPY("3d", "", "}], [%2]");
+    if (AXES == 3 && policy != NO_POLICY) TENSOR_COPY("3d", ".L2::cache_hint", "}], [%2], %3");
+    if (AXES == 5 && policy == NO_POLICY) TENSOR_COPY("5d", "", ", %7, %8}], [%2]");
+    if (AXES == 5 && policy != NO_POLICY)
+        TENSOR_COPY("5d", ".L2::cache_hint", ", %7, %8}], [%2], %3");
+#undef TENSOR_COPY
 }
 
 #undef OWN_SHARED
@@ -462,6 +482,14 @@ DEVICE void store_matrices(uint4 *row, const uint4 &words) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                  :
                  : "r"(shared_address(row)), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+                 : "memory");
+}
+
+// The inverse of load_transposed_matrices, from sm_90 on.
+DEVICE void store_transposed_matrices(uint32_t row, const uint32_t (&fragment)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "r"(row), "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
                  : "memory");
 }
 

@@ -119,6 +119,24 @@ static void long_rows(trial *t, const gemv_kind *kind) {
     }
 }
 
+/* On a card of some 130 SMs, CUDA shares each of these out in another way. */
+static void many_tokens(trial *t, const gemv_kind *kind) {
+    static const gemv_problem problems[] = {
+        {8776, 464, 430}, /* in turns, with the last round cut by tokens */
+        {4392, 320, 410, .form = EVERY_FORM},
+        {8200, 192, 200, .out = DCD_F32, .form = WITH_NORM},
+        {1000, 4160, 203, .form = WITH_RESIDUAL}, /* in clusters */
+        {520, 8208, 50, .form = EVERY_FORM},
+        {1400, 6160, 21, .out = DCD_F32},
+        {100, 65552, 40, .form = WITH_NORM}, /* in runs */
+    };
+    for (size_t i = 0; i < COUNT_OF(problems); i++) {
+        const gemv_problem p = problems[i];
+        if (begin(t, LARGE, "%s/many_tokens/%dx%dx%d", kind->name, p.m, p.k, p.n))
+            check_gemv(t, kind, p);
+    }
+}
+
 static void model_widths(trial *t, const gemv_kind *kind) {
     static const struct {
         const char *name;
@@ -170,7 +188,9 @@ SUITE(gemv_forms) {
                 by_head(t, kind, n, 128, 512);
             }
         }
-        if (kind->w != DCD_F16 && kind->scale_rows != 1) model_widths(t, kind);
+        if (kind->w == DCD_F16 || kind->scale_rows == 1) continue;
+        many_tokens(t, kind);
+        model_widths(t, kind);
     }
     if (begin(t, LARGE, "gemv/bf16/fused/all/48x32x70000"))
         check_gemv(t, &GEMV_KINDS[3], (gemv_problem){48, 32, 70000, .form = EVERY_FORM});

@@ -21,13 +21,12 @@ WEIGHTS = [f"FormatE{number}E" for number in range(5)]
 CACHES = ["bfloat16", "half", "Fp8Rows", "Fp8Ds"]
 # The bytes of stack that a thread may have. Every other kernel has none, so it spills nothing.
 STACKS = {
-    "gqa_attend|multiply_many|decode_logged": 32,
+    "gqa_attend|decode_logged": 32,
     "attention_merge|mla_wide.*Mxfp4": 24,
     "mla_narrow|mla_wide": 16,
 }
 # The register limits were chosen on Hopper, and other chips need this much.
 OTHER_STACKS = {
-    "multiply_many": 112,
     "multiply_few.*FormatE4E": 80,
     "attention_merge": 64,
     "gqa_attend": 56,

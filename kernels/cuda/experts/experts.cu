@@ -321,8 +321,7 @@ struct Sorted {
         for (many::Job *job : {&up, &down}) {
             many::take_partials(workspace, *job);
             sorting.arrivals[job == &down] = job->arrivals;
-            sorting.arrival_counts[job == &down] =
-                job->cut.splits ? job->cut.blocks * MATH_WARPS : 0;
+            sorting.arrival_counts[job == &down] = job->cut.counters();
             job->groups = sorting.groups;
             job->group_count = sorting.group_count;
             job->early = true;

@@ -129,8 +129,7 @@ static __global__ void __launch_bounds__(PACK_THREADS)
                 use(row);
     };
     for (int octet = p.hidden_octets + threadIdx.x; octet < p.hidden.places; octet += blockDim.x)
-        for_each_row(
-            [&](int row) { p.hidden.store(row, Order(p.hidden.format).place_of(octet), {}); });
+        for_each_row([&](int row) { p.hidden.clear(row, octet); });
     pack_token(p.x, 0, blockIdx.x, p.to, for_each_row);
 }
 

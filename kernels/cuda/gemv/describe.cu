@@ -139,6 +139,30 @@ Feed describe_tokens(const Product &p, const SlotShape &slot, const operand &x, 
                    Axes::LINES, p.l);
 }
 
+RowMaps map_rows(const Plane &plane, int box_rows, bool streams) {
+    constexpr cuuint64_t ANY_MATRIX = 1 << 30; // their numbers are checked before
+    RowMaps maps = {{}, {}, box_rows, plane.matrix_stride ? -1 : 0};
+    const cuuint64_t sizes[] = {plane.row_bytes, cuuint64_t(plane.rows) << plane.gated,
+                                plane.matrix_stride ? ANY_MATRIX : 1};
+    const cuuint64_t strides[] = {
+        cuuint64_t(sizes[1] > 1 ? plane.row_stride : PIECE_BYTES),
+        cuuint64_t(plane.matrix_stride ? plane.matrix_stride : PIECE_BYTES)};
+    const auto encode = [&](CUtensorMap &map, cuuint32_t rows) {
+        const cuuint32_t extents[] = {LINE_BYTES, rows, 1}, every[] = {1, 1, 1};
+        return !rows ||
+               encode_map.load()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, COUNT_OF(sizes),
+                                 const_cast<char *>(plane.data), sizes, strides, extents, every,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 streams ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                         : CU_TENSOR_MAP_L2_PROMOTION_NONE,
+                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+    };
+    if (!cuda_chip.bulk_copies || !strides[0] || plane.row_bytes > INT32_MAX ||
+        !encode(maps.whole, box_rows) || !encode(maps.end, plane.rows % box_rows))
+        maps.box_rows = 0;
+    return maps;
+}
+
 dcd_code prepare_feeds(dcd_error *error) {
     void *function = nullptr;
     TRY(cuda_driver_function("cuTensorMapEncodeTiled", &function, error));

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/gemv/outputs.cuh"
 #include "kernels/cuda/gemv/packed.cuh"
+#include "kernels/cuda/gemv/row_maps.cuh"
 
 namespace gemv {
 
@@ -51,7 +52,10 @@ Feed describe_weights(const Product &p, const SlotShape &slot, int matrices, con
 // `more` is x's scales, or its norm's weights.
 Feed describe_tokens(const Product &p, const SlotShape &slot, const operand &x, const operand &more,
                      bool blocked = false);
-// Before either.
+// Needs aligned rows. The boxes of a gated plane start anew with each half. If it `streams`, the L2
+// fetches each line with its neighbour.
+RowMaps map_rows(const Plane &plane, int box_rows, bool streams = false);
+// Before any of these.
 dcd_code prepare_feeds(dcd_error *error);
 
 inline bool is_aligned(const operand &tensor, int bytes = PIECE_BYTES) {

@@ -144,6 +144,7 @@ class Slots {
         if (barrier % ALL != shape.slots * STEP) return;
         slot -= shape.slots * shape.slot_bytes, barrier -= barrier % ALL, parity ^= 1;
     }
+    DEVICE void advance_within_lap() { slot += shape.slot_bytes, barrier += sizeof(Mbarrier); }
     // By a converged warp whose loads from the slot have ended: see RingBarriers::release.
     DEVICE void release() { empty().arrive_if(threadIdx.x % WARP_SIZE == 0), advance(); }
 

@@ -432,7 +432,7 @@ __global__ void __launch_bounds__(THREADS, FORM == Form::SHARING && HAS_WGMMA ? 
                                          [&](auto filler) { feed_weights(job, panel, filler); });
     if (!LISTED && job.norm.dtype) prefetch_rows(job.x.more);
     with_filler<NVFP4_X ? Axes::CHUNKS : Axes::LINES>(
-        job.x, Slots(job.cut.x_ring, control.x_barriers, shared), evict_normal_policy(),
+        job.x, Slots(job.cut.x_ring, control.x_barriers, shared), NO_POLICY,
         [&](auto filler) { feed_tokens(job, panel, filler); });
 }
 

@@ -106,6 +106,7 @@ template <class Half, Format FORMAT> class Row {
         return at;
     }
 
+    DEVICE Row(uint4 first, uint4 second) : pieces{first, second} {}
     DEVICE Row(uint32_t slot, RowPlace at) {
         if constexpr (FORMAT >= Format::E4M3_BLOCKS) scales = load_shared_4(slot + at.scales);
         pieces[0] = load_shared_16(slot + at.values);

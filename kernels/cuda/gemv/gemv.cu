@@ -1,5 +1,5 @@
-// gemv, fp8_gemv and nvfp4_gemv. A few tokens take one kernel. More are packed first, a part of the
-// call at a time so that the workspace stays small.
+// gemv, fp8_gemv and nvfp4_gemv. A few tokens take one kernel. More are mostly packed first, a part
+// of the call at a time so that the workspace stays small.
 #include "kernels/cuda/gemv/products.cuh"
 #include "kernels/gpu/ops.h"
 
@@ -103,10 +103,11 @@ bool is_few(const device_info *device, const gemv_shape &s) {
     if (s.n <= few::MOST_TOKENS) return true;
     const Product p = product_of(s);
     const int64_t passes = int64_t{s.l} * divide_up(s.n, few::MOST_TOKENS);
-    const int slots = s.w_dtype == DCD_E2M1         ? 10
-                      : s.w_dtype == DCD_E4M3       ? 18
-                      : s.n <= few::widest_slice(p) ? 80
-                                                    : 34;
+    const bool one_slice = s.n <= few::widest_slice(p);
+    const int slots = s.w_dtype == DCD_E2M1          ? (cuda_chip.wgmma ? 6 : 10)
+                      : s.w_dtype == DCD_E4M3        ? (cuda_chip.wgmma ? 9 : 18)
+                      : cuda_chip.wgmma && !s.normed ? (one_slice ? 12 : 6) // x needs no packing
+                                                     : (one_slice ? 80 : 34);
     return !s.routed && p.padded_k() == p.k && passes <= device->processors &&
            passes * p.tiles() * p.chunks() <= slots * MATH_WARPS * device->processors;
 }
@@ -167,6 +168,8 @@ dcd_code launch_part(const many::Cut &cut, const gemv_args &args, int first_l, i
     job.n = std::min(part.n, args.shape.n - first_token);
     job.l_rows = args.x.stride[0] ? round_up(job.n, ROW_GROUP) : 0;
     job.early = may_start_early(args, context);
+    if (many::map_tokens(part, in_part(args.x), job))
+        return many::launch(part, job, context->stream, error);
 
     const Packing packing = {
         describe_unpacked(part, in_part(args.x), args.norm_weight, args.norm_eps, args.norm_offset),
@@ -177,7 +180,7 @@ dcd_code launch_part(const many::Cut &cut, const gemv_args &args, int first_l, i
         args.shape.routed ? job.l : 0,
         checked_ids,
         job.arrivals,
-        cut.splits ? cut.blocks * MATH_WARPS : 0};
+        cut.counters()};
     LaunchShape shape = {dim3(job.n, job.l_rows ? job.l : 1),
                          dim3(std::min(round_up(job.x.places, WARP_SIZE), PACK_THREADS))};
     shape.dependent = true;

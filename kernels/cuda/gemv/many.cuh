@@ -1,191 +1,132 @@
-// The kernel for more than 16 tokens, on wgmma. Weights are its A, widened in registers, and packed
-// tokens (packed.cuh) its B.
+// The kernel for more than 16 tokens, on wgmma. Weights are its A, widened in registers, and tokens
+// its B: see packed.cuh. tasks.cuh says how a call is cut up.
 //
-//   group   up to 256 tokens that share a matrix
-//   band    8 tiles of that matrix, one for each arithmetic warp. One chunk of it fills a slot
-//   task    a band times a group. Its sums stay in registers
-//   block   takes tasks in turn with the others. Or, where that would leave SMs idle, it takes an
-//           equal run of all tasks' chunks. If a run ends inside a task, each block leaves its sums
-//           in the workspace, and the warp that comes last adds them in order
-//
-// One more warp fills each ring.
+// Eight warps multiply. A ninth finds the block's pieces, posts them for the others and fills the
+// weights' ring. A tenth fills the tokens' ring.
 #ifndef DECODED_KERNELS_CUDA_GEMV_MANY_CUH
 #define DECODED_KERNELS_CUDA_GEMV_MANY_CUH
 
-#include "kernels/cuda/gemv/packed.cuh"
+#include "kernels/cuda/gemv/tasks.cuh"
 #include "kernels/cuda/gemv/turns.cuh"
 #include "kernels/cuda/parts/copies.cuh"
 #include "kernels/cuda/parts/tiles.cuh"
 
 namespace gemv::many {
 
-// The most tokens of a group, in the two kernels. The narrow one spends its time on widening
-// weights, so two of its blocks share an SM. The wide one's feeding warpgroup gives its registers
-// away.
-constexpr int NARROW_TOKENS = 32, WIDE_TOKENS = 256;
+// The narrow kernel spends its time on widening weights, so two of its blocks share an SM. The wide
+// one's feeding warpgroup gives its registers away.
 constexpr int WIDE_THREADS = MATH_THREADS + GROUP_THREADS;
-
-// Rows of the packed tokens.
-struct Group {
-    int matrix, first_row, count;
-};
-
-struct Cut {
-    int group_tokens;
-    int blocks;
-    bool splits; // a run may end inside a task
-    RingShape w_ring, x_ring;
-    int turn_at, shared_bytes;
-};
-
-struct Job {
-    Feed w;
-    int chunks, tiles, bands;    // of a matrix
-    int step_groups, step_bands; // from a block's task to its next
-    Packed x;
-    Outputs y;
-    Packed next; // takes the outputs if they are `arranged`
-    Cut cut;
-    // Either the groups are listed, and output row i belongs to packed row i,
-    const Group *groups;
-    const int *group_count;
-    // or each of L matrices meets all N tokens, which start at packed row l * l_rows.
-    const int *matrices; // checked ids; may be null
-    int first_matrix, l, n, l_rows, groups_of_l;
-
-    float4 *partials; // [block][its first task or a later one][warp][accumulator / 4][lane]
-    int *arrivals;    // [block][warp], zero before and after
-    bool early;       // the weights may be read while the previous kernel runs
-    bool bare;        // `out` is f32, and takes the sums times alpha as they are
-    bool aligned;     // the rows of `out` and `residual` are
-    bool lean;        // LeanOutlet can take the outputs
-};
+constexpr int POSTED = 4; // pieces
 
 struct alignas(1024) Control {
     Barriers weights, tokens;
+    RingBarriers<POSTED> posts;
+    Piece pieces[POSTED];
+    Mbarrier rings_free, inbox_full; // with CLUSTERS
 };
+
+// With CLUSTERS, an inbox takes the place of the rings: [sender][kept octet][thread].
+constexpr int OCTET_SUMS_BYTES = MATH_THREADS * sizeof(float4);
 
 // Values of a row in one slot of the tokens' ring.
 __host__ __device__ constexpr int batch_values(Format format, int most_tokens) {
     return most_tokens > NARROW_TOKENS ? SLAB_VALUES : chunk_values(format);
 }
 
-// Walks over the block's tasks, or its pieces of them. Every warp has its own.
-class Piece {
-  public:
-    Group group = {};
-    int l = 0, first_token = 0;
-    int band, first_chunk = 0, end_chunk;
-
-    DEVICE explicit Piece(const Job &job)
-        : job(job), groups(job.groups ? read_once(job.group_count) : job.l * job.groups_of_l) {
-        int64_t task = blockIdx.x;
-        if (job.cut.splits) {
-            const int64_t start = start_of(min(blockIdx.x, blocks()));
-            left = start_of(min(blockIdx.x + 1, blocks())) - start;
-            task = start / job.chunks;
-            first_chunk = start - task * job.chunks;
-        }
-        number = task / job.bands;
-        band = task - int64_t{number} * job.bands;
-        look_up(number);
-        begin();
-    }
-
-    DEVICE bool done() const { return job.cut.splits ? left == 0 : number >= groups; }
-    DEVICE bool whole() const { return end_chunk - first_chunk == job.chunks; }
-
-    DEVICE void advance() {
-        if (job.cut.splits) left -= end_chunk - first_chunk;
-        first_chunk = 0;
-        step(number, band);
-        begin();
-    }
-
-    // The blocks that share this task, and whether the first has an earlier one.
-    struct Sharers {
-        int first, last;
-        bool first_began_earlier;
-    };
-    DEVICE Sharers sharers() const {
-        const uint32_t start = (number * job.bands + band) * job.chunks;
-        const auto owner = [&](uint32_t chunk) {
-            return int(((chunk + 1) * blocks() - 1) / all_chunks());
-        };
-        const int first = owner(start);
-        return {first, owner(start + job.chunks - 1), start_of(first) < start};
-    }
-
-  private:
-    // A call that is split has few enough chunks for these products.
-    DEVICE uint32_t all_chunks() const { return groups * job.bands * job.chunks; }
-    DEVICE uint32_t blocks() const { return min(uint32_t(job.cut.blocks), all_chunks()); }
-    DEVICE uint32_t start_of(uint32_t block) const {
-        return block * all_chunks() / max(blocks(), 1);
-    }
-
-    DEVICE void step(int &of_group, int &of_band) const {
-        of_group += job.step_groups, of_band += job.step_bands;
-        if (of_band >= job.bands) of_band -= job.bands, of_group++;
-    }
-
-    // A task ahead, so that nothing waits for it.
-    DEVICE void look_up(int of_group) {
-        if (!job.groups || of_group >= groups) return;
-        const Group &listed = job.groups[of_group];
-        ahead = {read_once(&listed.matrix), read_once(&listed.first_row), read_once(&listed.count)};
-    }
-
-    DEVICE void begin() {
-        end_chunk = job.cut.splits ? min(job.chunks, first_chunk + left) : job.chunks;
-        if (done()) return;
-        if (job.groups) {
-            group = ahead, first_token = group.first_row;
-            int next = number, next_band = band;
-            step(next, next_band);
-            return look_up(next);
-        }
-        l = number / job.groups_of_l;
-        first_token = (number - l * job.groups_of_l) * job.cut.group_tokens;
-        group = {job.matrices ? read_once(job.matrices + l) : job.first_matrix + l,
-                 l * job.l_rows + first_token, min(job.cut.group_tokens, job.n - first_token)};
-    }
-
-    const Job &job;
-    Group ahead = {};
-    int groups, number, left = 0;
-};
+// The tensor cores drain after a stretch of so many chunks, since ptxas lets no wgmma cross a
+// loop's end. The wide kernel's rings hold whole stretches, so that there is little to work out in
+// one.
+__host__ __device__ constexpr int stretch_of(Format format, bool wanted) {
+    return wanted && format != Format::E4M3_BLOCKS ? 4 * SLAB_VALUES / chunk_values(format) : 1;
+}
 
 // ---- The feeding warps ----
 
-template <class Filler> DEVICE void feed_weights(const Job &job, Filler filler) {
-    if (!job.early) wait_for_previous_grid();
+// A Filler for weights of which nothing is gathered.
+template <Format FORMAT> struct WeightMapper {
+    const Job &job;
+    Slots ring;
+    uint64_t policy;
+
+    DEVICE bool leads() const { return true; }
+    DEVICE void fill(Corner corner) {
+        constexpr int BAND_ROWS = MATH_WARPS * TILE_ROWS;
+        const Plane &values = job.w.values, &scales = job.w.more;
+        const bool scaled = FORMAT >= Format::E4M3_BLOCKS;
+        const int rows = min(values.rows - corner.row, job.w_maps.box_rows);
+        const uint32_t slot = ring.next_empty();
+        Mbarrier &full = ring.full();
+        full.arrive_expecting((rows << values.gated) * LINE_BYTES + scaled * scales.box_bytes);
+        job.w_maps.copy(corner.matrix, corner.row, rows, corner.chunk, slot, full, policy);
+        if (values.gated)
+            job.w_maps.copy(corner.matrix, values.rows + corner.row, rows, corner.chunk,
+                            slot + BAND_ROWS / 2 * LINE_BYTES, full, policy);
+        if (scaled)
+            map_plane<Axes::BYTES>(scales, job.w.more_map, corner, slot + scales.box.at, full,
+                                   policy);
+        ring.advance();
+    }
+};
+
+template <class Filler> DEVICE void feed_weights(const Job &job, Control &control, Filler filler) {
+    if (job.matrices) wait_for_previous_grid();
+    Walk walk(job);
 #pragma unroll 1
-    for (Piece piece(job); !piece.done(); piece.advance()) {
-        if (piece.group.matrix < 0) continue;
+    for (Ring<POSTED> post;; post.advance()) {
+        const Piece piece = walk.next();
+        if (filler.leads() && !is_twin()) {
+            control.posts.wait_until_empty(post);
+            control.pieces[post.slot] = piece;
+            control.posts.full_at(post).arrive();
+        }
+        if (piece.tokens.count <= 0) return;
+        if (piece.matrix < 0) continue;
         const int row = piece.band * MATH_WARPS * job.y.tile_columns();
+        if (!job.early) wait_for_previous_grid();
 #pragma unroll 1
         for (int chunk = piece.first_chunk; chunk < piece.end_chunk; chunk++)
-            filler.fill({piece.group.matrix, row, chunk});
+            filler.fill({piece.matrix, row, chunk});
     }
 }
 
 // Rows past a group's last keep whatever they held. They reach only their own sums.
-template <int BATCH_SLABS, int CHUNK_SLABS> DEVICE void feed_tokens(const Job &job, Slots ring) {
-    wait_for_previous_grid();
+template <int BATCH_SLABS>
+DEVICE void copy_packed(const Job &job, const Piece &piece, int slab, uint32_t slot,
+                        Mbarrier &full) {
+    const int bytes = piece.tokens.count * SLAB_ROW_BYTES;
+    const char *from =
+        job.x.data + slab * job.x.slab_stride + int64_t{piece.tokens.first_row} * SLAB_ROW_BYTES;
+    copy_runs<BATCH_SLABS>(static_cast<char *>(__cvta_shared_to_generic(slot)),
+                           NARROW_TOKENS * SLAB_ROW_BYTES, from, job.x.slab_stride, bytes, full);
+}
+
+DEVICE void copy_unpacked(const Job &job, const Piece &piece, int slab, uint32_t slot,
+                          Mbarrier &full) {
+    full.arrive_expecting(piece.tokens.count * SLAB_ROW_BYTES);
+    job.x_maps.copy(piece.l, piece.tokens.first_token, piece.tokens.count, slab, slot, full,
+                    NO_POLICY);
+}
+
+template <int BATCH_SLABS, int CHUNK_SLABS>
+DEVICE void feed_tokens(const Job &job, Control &control, Slots ring) {
+    const bool unpacked = HAS_BULK_COPIES && CHUNK_SLABS == 1 && job.x_maps.box_rows;
+    if (unpacked) prefetch_tensor_map(&job.x_maps.whole + (job.n < job.x_maps.box_rows));
 #pragma unroll 1
-    for (Piece piece(job); !piece.done(); piece.advance()) {
-        if (piece.group.matrix < 0) continue;
-        const int bytes = piece.group.count * SLAB_ROW_BYTES;
-        const char *rows = job.x.data + int64_t{piece.group.first_row} * SLAB_ROW_BYTES;
+    for (Ring<POSTED> post;; post.advance()) {
+        control.posts.wait_until_full(post);
+        const Piece piece = control.pieces[post.slot];
+        if (!HAS_BULK_COPIES) __syncwarp();
+        control.posts.empty[post.slot].arrive_if(HAS_BULK_COPIES || threadIdx.x % WARP_SIZE == 0);
+        if (piece.tokens.count <= 0) break;
+        if (piece.matrix < 0) continue;
+        wait_for_previous_grid();
 #pragma unroll 1
         for (int slab = piece.first_chunk * CHUNK_SLABS; slab < piece.end_chunk * CHUNK_SLABS;
-             slab += BATCH_SLABS, ring.advance()) {
-            char *slot = static_cast<char *>(__cvta_shared_to_generic(ring.next_empty()));
-            copy_runs<BATCH_SLABS>(slot, job.cut.group_tokens * SLAB_ROW_BYTES,
-                                   rows + slab * job.x.slab_stride, job.x.slab_stride, bytes,
-                                   ring.full());
-        }
+             slab += BATCH_SLABS, ring.advance())
+            if (unpacked)
+                copy_unpacked(job, piece, slab, ring.next_empty(), ring.full());
+            else
+                copy_packed<BATCH_SLABS>(job, piece, slab, ring.next_empty(), ring.full());
     }
     finish_runs();
 }
@@ -198,62 +139,133 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
     // Block scales change from chunk to chunk, so each chunk has sums of its own first.
     static constexpr bool RESCALED = FORMAT == Format::E4M3_BLOCKS;
     static constexpr int SLAB_OCTETS = Slab::STEPS / 2, SLABS = W::OCTETS / SLAB_OCTETS;
-    // The tensor cores drain after a stretch of chunks, since ptxas lets no wgmma cross a loop's
-    // end.
     static constexpr int STRETCH =
-        HAS_WGMMA && MOST_TOKENS > NARROW_TOKENS && !RESCALED && W::TERMS == 1 ? 4 / SLABS : 1;
+        stretch_of(FORMAT, W::TERMS == 1 && HAS_WGMMA && MOST_TOKENS > NARROW_TOKENS);
+    // Whether there are registers to hold the Multipliers while a piece is multiplied.
+    static constexpr bool LOADS_AHEAD = HAS_WGMMA || MOST_TOKENS == NARROW_TOKENS;
     static constexpr int TURNS = MOST_TOKENS / WARP_SIZE, SHARERS_AT_ONCE = TURNS > 1 ? 1 : 2;
 
   public:
-    DEVICE Worker(const Job &job, char *shared, int warp)
-        : job(job), w_ring(job.cut.w_ring, reinterpret_cast<Control *>(shared)->weights, shared),
-          x_ring(job.cut.x_ring, reinterpret_cast<Control *>(shared)->tokens, shared),
-          turn(shared + job.cut.turn_at, warp), warp(warp), w_place(W::place(job.w, 0, warp)) {}
+    DEVICE Worker(const Job &job, Control &control, char *shared)
+        : job(job), control(control), w_ring(job.cut.w_ring, control.weights, shared),
+          x_ring(job.cut.x_ring, control.tokens, shared), w_place(place_weights()) {}
 
     DEVICE void run() {
         wait_for_previous_grid();
-        bool first = true;
 #pragma unroll 1
-        for (Piece piece(job); !piece.done(); piece.advance(), first = false) {
-            const int tile = piece.band * MATH_WARPS + warp, matrix = piece.group.matrix;
-            const uint32_t column =
-                uint32_t(tile) * job.y.tile_columns() + threadIdx.x % WARP_SIZE / 4;
-            float2 alphas = {};
-            if (matrix >= 0 && column < uint32_t(job.y.columns))
-                alphas.x = job.y.load_alpha(matrix, column);
-            if (matrix >= 0 && job.y.has_second_row(column))
-                alphas.y = job.y.load_alpha(matrix, job.y.second_row(column));
-            const float scale = load_scale(piece, 0);
+        for (uint32_t number = 0;; number++) {
+            const RingPlace post = {int(number % POSTED), int(number / POSTED % 2)};
+            control.posts.wait_until_full(post);
+            const Piece &piece = control.pieces[post.slot];
+            const int matrix = piece.matrix, count = lane_read(piece.tokens.count, 0);
+            if (count <= 0) return;
+            const int chunks = lane_read(matrix < 0 ? 0 : piece.end_chunk - piece.first_chunk, 0);
+            Multipliers factors = {};
+            if (LOADS_AHEAD) factors = load_multipliers(piece);
 #pragma unroll
             for (float &sum : sums) sum = 0;
-            if (matrix >= 0 && MOST_TOKENS == NARROW_TOKENS && piece.group.count <= OCTET)
-                multiply_octet(piece);
-            else if (matrix >= 0)
-                multiply_as<MOST_TOKENS>(piece);
-            if (tile >= job.tiles || !(piece.whole() || gather_sums(piece, first))) continue;
-            if (job.bare)
-                store_bare(piece, column, alphas);
-            else if (job.y.arranged)
-                store_arranged(piece, column, alphas, scale);
-            else if (MOST_TOKENS == NARROW_TOKENS || !job.lean)
-                finish(piece, alphas, scale);
-            else if (job.y.gated)
-                finish_leanly<true>(piece, alphas);
+            if (MOST_TOKENS == NARROW_TOKENS && count <= OCTET)
+                multiply_octet(chunks);
             else
-                finish_leanly<false>(piece, alphas);
+                multiply_as<MOST_TOKENS>(count, chunks);
+            if constexpr (HAS_WGMMA)
+                if (job.cut.sharing == Sharing::CLUSTERS) exchange_sums(piece);
+            if (!LOADS_AHEAD) factors = load_multipliers(piece);
+            if (piece.kept.count > 0) store(piece, factors.alpha, factors.scales);
+            control.posts.release(post);
         }
     }
 
   private:
+    // The thread's share of what multiplies the sums.
+    struct Multipliers {
+        float alpha;
+        float2 scales; // as LeanOutlet wants them, or of the lane's token
+    };
+    DEVICE Multipliers load_multipliers(const Piece &piece) const {
+        const int token = threadIdx.x & ((job.lean ? GROUP_THREADS : WARP_SIZE) - 1);
+        return {load_alpha(piece),
+                {load_scale(piece, token),
+                 MOST_TOKENS > GROUP_THREADS ? load_scale(piece, token + GROUP_THREADS) : 1}};
+    }
+
+    DEVICE void store(const Piece &piece, float alpha, float2 scales) {
+        const int g = threadIdx.x % WARP_SIZE / 4;
+        const float2 alphas = {lane_read(alpha, g), lane_read(alpha, g + TILE_ROWS / 2)};
+        if (job.lean)
+            return job.y.gated ? finish_leanly<true>(piece, alphas, scales)
+                               : finish_leanly<false>(piece, alphas, scales);
+        if (tile_of(piece) >= job.tiles || (is_shared(piece) && !gather_sums(piece))) return;
+        if (job.bare)
+            store_bare(piece, alphas);
+        else if (job.y.arranged)
+            store_arranged(piece, alphas, scales.x);
+        else
+            finish(piece, alphas, scales.x);
+    }
+
+    static DEVICE int warp() { return threadIdx.x / WARP_SIZE; }
+    DEVICE int tile_of(const Piece &piece) const { return piece.band * MATH_WARPS + warp(); }
+    static DEVICE bool is_shared(const Piece &piece) {
+        return piece.sharers.first != piece.sharers.last;
+    }
+    DEVICE uint32_t column_of(const Piece &piece) const {
+        return uint32_t(tile_of(piece)) * job.y.tile_columns() + threadIdx.x % WARP_SIZE / 4;
+    }
+    // The warpgroup's.
+    DEVICE char *turns() const {
+        return reinterpret_cast<char *>(&control) + job.cut.turn_at +
+               warp() / TURN_WARPS * TURN_BYTES;
+    }
+    DEVICE Turn turn() const { return Turn(turns()); }
+
+    // 16-bit weights meet x in its own order, so load_matrices brings them.
+    DEVICE typename W::Place place_weights() const {
+        if constexpr (!has_own_order(FORMAT)) return W::place(job.w, 0, warp());
+        const int lane = threadIdx.x % WARP_SIZE;
+        const int row = job.w.values.gated ? (lane / 8 % 2 * MATH_WARPS + warp()) * 8 + lane % 8
+                                           : warp() * TILE_ROWS + lane % TILE_ROWS;
+        return {{job.w.values.box.offset(0, row, lane / TILE_ROWS * PIECE_BYTES)}};
+    }
+    DEVICE W load_weights(uint32_t slot) const {
+        if constexpr (has_own_order(FORMAT)) {
+            uint32_t a[Slab::STEPS][4];
+#pragma unroll
+            for (int step = 0; step < Slab::STEPS; step++)
+                load_matrices(a[step], slot + (w_place.upper.values ^ 2 * step * PIECE_BYTES));
+            const auto row = [&](int h) {
+                return typename W::One(uint4{a[0][h], a[0][h + 2], a[1][h], a[1][h + 2]},
+                                       uint4{a[2][h], a[2][h + 2], a[3][h], a[3][h + 2]});
+            };
+            return {row(0), row(1)};
+        } else {
+            // The gap is the same in all lanes, so it takes none of their registers.
+            const uint32_t gap = (job.y.gated ? MATH_WARPS : 1) * TILE_ROWS / 2 * LINE_BYTES;
+            return {typename W::One(slot, w_place.upper),
+                    typename W::One(slot + gap,
+                                    RowPlace{w_place.upper.values, w_place.lower.scales - gap})};
+        }
+    }
+
+    // The warp has waited for its wgmma as one, or loads from the slot itself.
+    static DEVICE void release_tokens(Mbarrier &empty) {
+        if (!HAS_WGMMA) __syncwarp();
+        empty.arrive_if(threadIdx.x % WARP_SIZE == 0);
+    }
+
+    DEVICE Slab::AnyB describe_tokens() const {
+        return static_cast<const Slab *>(__cvta_shared_to_generic(x_ring.address()))->describe_b();
+    }
+
     // Up to eight tokens are quicker by mma.sync.
-    DEVICE void multiply_octet(const Piece &piece) {
+    DEVICE void multiply_octet(int chunks) {
         if constexpr (MOST_TOKENS == NARROW_TOKENS) {
             const uint32_t lane = threadIdx.x % WARP_SIZE;
             const uint32_t place = lane % 8 * SLAB_ROW_BYTES + (lane / 8 ^ lane % 8) * PIECE_BYTES;
 #pragma unroll 1
-            for (int chunk = piece.first_chunk; chunk < piece.end_chunk; chunk++) {
+            for (; chunks > 0; chunks--) {
                 const uint32_t w_slot = w_ring.next_full(), x_slot = x_ring.next_full();
-                const W weights(w_slot, w_place);
+                const W weights = load_weights(w_slot);
                 uint4 x[1][W::OCTETS];
 #pragma unroll
                 for (int i = 0; i < W::OCTETS; i++)
@@ -273,16 +285,16 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
     }
 
     // With the narrowest wgmma that holds the group.
-    template <int TOKENS> DEVICE void multiply_as(const Piece &piece) {
+    template <int TOKENS> DEVICE void multiply_as(int count, int left) {
         if constexpr (TOKENS > 2 * NARROW_TOKENS || TOKENS == NARROW_TOKENS)
-            if (piece.group.count <= TOKENS / 2) return multiply_as<TOKENS / 2>(piece);
+            if (count <= TOKENS / 2) return multiply_as<TOKENS / 2>(count, left);
         float used[TOKENS / 2] = {};
-        int left = piece.end_chunk - piece.first_chunk;
 #pragma unroll 1
-        for (; STRETCH > 1 && left >= STRETCH; left -= STRETCH)
-            multiply_chunks<STRETCH>(used, true);
+        while (left > 0) {
 #pragma unroll 1
-        for (; left > 0; left--) {
+            for (; STRETCH > 1 && begins_stretch() && left >= STRETCH; left -= STRETCH)
+                multiply_chunks<STRETCH>(used, true);
+            if (STRETCH > 1 && left == 0) break;
             if constexpr (RESCALED) {
                 float own[TOKENS / 2];
                 const float2 scales = multiply_chunks<1>(own, false);
@@ -292,24 +304,32 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
             } else {
                 multiply_chunks<1>(used, true);
             }
+            left--;
         }
 #pragma unroll
         for (int i = 0; i < TOKENS / 2; i++) sums[i] = used[i];
     }
 
+    // Barriers are aligned, so a barrier's address tells its slot's number.
+    DEVICE bool begins_stretch() const {
+        return shared_address(&w_ring.full()) / sizeof(Mbarrier) % STRETCH == 0;
+    }
+
     // A slab's weights are loaded and widened while the slab before is multiplied. Gives the last
     // chunk's block scales.
     template <int CHUNKS, int COUNT> DEVICE float2 multiply_chunks(float (&d)[COUNT], bool add) {
-        Slab::AnyB b = {};
+        Slab::AnyB b = describe_tokens();
         Mbarrier *used = nullptr;
         float2 scales;
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; chunk++) {
-            if (chunk) w_ring.release();
-            const W weights(w_ring.next_full(), w_place);
+            if (chunk)
+                w_ring.empty().arrive_if(threadIdx.x % WARP_SIZE == 0), w_ring.advance_within_lap();
+            const W weights = load_weights(w_ring.next_full());
             scales = {weights.upper.block_scale(), weights.lower.block_scale()};
 #pragma unroll
             for (int slab = 0; slab < SLABS; slab++) {
+                const bool new_slot = slab % BATCH_SLABS == 0, follows = chunk || slab;
                 uint32_t a[W::TERMS][Slab::STEPS][4];
 #pragma unroll
                 for (int term = 0; term < W::TERMS; term++)
@@ -317,52 +337,100 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
                     for (int i = 0; i < SLAB_OCTETS; i++)
                         weights.widen(slab * SLAB_OCTETS + i, term, a[term][2 * i],
                                       a[term][2 * i + 1]);
-                const bool new_slot = slab % BATCH_SLABS == 0, follows = chunk || slab;
-                b = new_slot
-                        ? static_cast<const Slab *>(__cvta_shared_to_generic(x_ring.next_full()))
-                              ->describe_b()
-                        : b + NARROW_TOKENS * SLAB_ROW_BYTES / 16;
+                if (new_slot) x_ring.next_full();
                 pin(a);
                 if (!follows) pin(d);
                 wgmma_begin();
 #pragma unroll
-                for (int term = 0; term < W::TERMS; term++)
+                for (int step = 0; step < Slab::STEPS; step++)
 #pragma unroll
-                    for (int step = 0; step < Slab::STEPS; step++)
+                    for (int term = 0; term < W::TERMS; term++)
                         wgmma<Half, Lines::ALONG_K>(d, a[term][step], b + 2 * step,
                                                     add || follows || term || step);
                 wgmma_commit();
+                Mbarrier *const before = used;
+                if (new_slot) used = &x_ring.empty();
+                if (chunk + 1 == CHUNKS && slab + 1 == SLABS)
+                    x_ring.advance();
+                else
+                    b = next_slab(b);
                 if (follows) wgmma_wait<1>();
-                if (follows && new_slot) arrive_as_warp(*used);
-                if (new_slot) used = &x_ring.empty(), x_ring.advance();
+                if (follows && new_slot) release_tokens(*before);
             }
         }
         wgmma_wait<0>();
         pin(d);
-        arrive_as_warp(*used);
+        release_tokens(*used);
         w_ring.release();
         return scales;
     }
 
-    DEVICE float4 *partial(int block, bool later) const {
+    // Of the same stretch.
+    DEVICE Slab::AnyB next_slab(Slab::AnyB b) {
+        if (BATCH_SLABS > 1) return b + NARROW_TOKENS * SLAB_ROW_BYTES / 16;
+        if (!HAS_WGMMA) return x_ring.advance(), describe_tokens();
+        return x_ring.advance_within_lap(), b + uint32_t(job.cut.x_ring.slot_bytes) / 16;
+    }
+
+    // Each block of the cluster gets all sums of the tokens that it keeps, and adds them in order.
+    DEVICE void exchange_sums(const Piece &piece) {
+        const int blocks = job.cut.cluster, rank = blockIdx.x % blocks,
+                  lane = threadIdx.x % WARP_SIZE;
+        const int count = piece.tokens.count, each = kept_octets(count, blocks);
+        const int kept = divide_up(max(piece.kept.count, 0), OCTET);
+        __syncwarp();
+        if (lane < blocks) arrive_in_block(address_in_block(&control.rings_free, lane));
+        if (threadIdx.x == 0)
+            control.inbox_full.arrive_expecting((blocks - 1) * kept * OCTET_SUMS_BYTES);
+        float4 *inbox = reinterpret_cast<float4 *>(&control + 1) + threadIdx.x;
+        control.rings_free.wait(0);
+        int owner = 0, octet = 0;
+#pragma unroll
+        for (int i = 0; i < MOST_TOKENS / OCTET; i++) {
+            if (OCTET * i >= count) break;
+            float4 *const to = inbox + (rank * each + octet) * MATH_THREADS;
+            const float4 quad = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+            if (owner == rank)
+                *to = quad;
+            else
+                store_async(address_in_block(to, owner), quad,
+                            address_in_block(&control.inbox_full, owner));
+            if (++octet == each) octet = 0, owner++;
+        }
+        control.inbox_full.wait(0);
+#pragma unroll
+        for (int i = 0; i < MOST_TOKENS / OCTET / 2; i++) {
+            if (i >= kept) break;
+            float4 total = inbox[i * MATH_THREADS];
+#pragma unroll 1
+            for (int block = 1; block < blocks; block++)
+                total = sums::plus(total, inbox[(block * each + i) * MATH_THREADS]);
+            sums[4 * i] = total.x, sums[4 * i + 1] = total.y;
+            sums[4 * i + 2] = total.z, sums[4 * i + 3] = total.w;
+        }
+    }
+
+    DEVICE float4 *partial(int place) const {
         const int quads = job.cut.group_tokens / OCTET;
-        return job.partials + ((2 * block + later) * MATH_WARPS + warp) * quads * WARP_SIZE +
+        return job.partials + (place * MATH_WARPS + warp()) * quads * WARP_SIZE +
                threadIdx.x % WARP_SIZE;
     }
 
-    // Whether this warp came last, and now has the whole task's sums.
-    DEVICE bool gather_sums(const Piece &piece, bool first_piece) {
-        const Piece::Sharers sharers = piece.sharers();
-        const int count = piece.group.count;
-        float4 *mine = partial(blockIdx.x, !first_piece);
+    // Each block leaves its sums in the workspace. Tells whether this warp came last, and has then
+    // added them up in order.
+    DEVICE bool gather_sums(const Piece &piece) {
+        const Sharers sharers = piece.sharers;
+        const int count = piece.kept.count;
+        float4 *mine = partial(sharers.own_place);
 #pragma unroll
-        for (int i = 0; i < MOST_TOKENS / OCTET; i++)
-            if (OCTET * i < count)
-                __stcg(mine + i * WARP_SIZE,
-                       {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
+        for (int i = 0; i < MOST_TOKENS / OCTET; i++) {
+            if (OCTET * i >= count) break;
+            __stcg(mine + i * WARP_SIZE,
+                   {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]});
+        }
         __threadfence();
         __syncwarp();
-        int *arrivals = job.arrivals + sharers.first * MATH_WARPS + warp, earlier = 0;
+        int *arrivals = job.arrivals + sharers.first * MATH_WARPS + warp(), earlier = 0;
         if (threadIdx.x % WARP_SIZE == 0) earlier = atomicAdd(arrivals, 1);
         if (lane_read(earlier, 0) < sharers.last - sharers.first) return false;
         *arrivals = 0;
@@ -372,9 +440,10 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
 #pragma unroll SHARERS_AT_ONCE
         for (int block = sharers.first; block <= sharers.last; block++) {
             const float4 *theirs =
-                partial(block, block == sharers.first && sharers.first_began_earlier);
+                partial(block == sharers.first ? sharers.first_place : 2 * block);
 #pragma unroll
             for (int i = 0; i < MOST_TOKENS / OCTET; i++) {
+                if (i % 11 == 0 && OCTET * i >= count) break; // more loads at once would spill
                 const float4 p = OCTET * i < count ? __ldcg(theirs + i * WARP_SIZE) : float4{};
                 sums[4 * i] += p.x, sums[4 * i + 1] += p.y, sums[4 * i + 2] += p.z,
                     sums[4 * i + 3] += p.w;
@@ -384,19 +453,20 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
     }
 
     // Eight lanes fill a sector, so these need no turn.
-    DEVICE void store_bare(const Piece &piece, uint32_t column, float2 alphas) const {
-        const int token = 2 * (threadIdx.x % 4);
+    DEVICE void store_bare(const Piece &piece, float2 alphas) const {
+        const uint32_t column = column_of(piece);
+        const int token = 2 * (threadIdx.x % 4), count = piece.kept.count;
         const int64_t stride = job.y.out.stride[1];
         const float upper = alphas.x * W::GAIN, lower = alphas.y * W::GAIN;
-        char *row = token_row(job.y.out, piece.l, piece.first_token + token) +
+        char *row = token_row(job.y.out, piece.l, piece.kept.first_token + token) +
                     int64_t{column} * sizeof(float);
 #pragma unroll
         for (int i = 0; i < MOST_TOKENS / OCTET; i++, row += OCTET * stride) {
-            if (OCTET * i >= piece.group.count) break;
+            if (OCTET * i >= count) break;
 #pragma unroll
             for (int odd = 0; odd < 2; odd++) {
                 float *to = reinterpret_cast<float *>(row + odd * stride);
-                if (OCTET * i + token + odd >= piece.group.count) continue;
+                if (OCTET * i + token + odd >= count) continue;
                 to[0] = sums[4 * i + odd] * upper,
                 to[TILE_ROWS / 2] = sums[4 * i + 2 + odd] * lower;
             }
@@ -404,15 +474,16 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
     }
 
     // SwiGLU, straight from the sums to the packed x of the next product.
-    DEVICE void store_arranged(const Piece &piece, uint32_t column, float2 alphas,
-                               float scales) const {
-        const int token = 2 * (threadIdx.x % 4), left = piece.group.count - token;
-        char *const to[] = {job.next.address(piece.first_token + token, column),
-                            job.next.address(piece.first_token + token + 1, column)};
+    DEVICE void store_arranged(const Piece &piece, float2 alphas, float scales) const {
+        const uint32_t column = column_of(piece);
+        const int token = 2 * (threadIdx.x % 4), count = piece.kept.count, left = count - token;
+        char *const to[] = {job.next.address(piece.kept.first_token + token, column),
+                            job.next.address(piece.kept.first_token + token + 1, column)};
 #pragma unroll
         for (int first = 0; first < MOST_TOKENS; first += OCTET) {
-            if (first >= piece.group.count) break;
-            if (first && first % WARP_SIZE == 0) scales = load_scale(piece, first);
+            if (first >= count) break;
+            if (first && first % WARP_SIZE == 0)
+                scales = load_scale(piece, first + threadIdx.x % WARP_SIZE);
 #pragma unroll
             for (int odd = 0; odd < 2; odd++) {
                 const float scale = lane_read(scales, first % WARP_SIZE + token + odd) * W::GAIN;
@@ -425,53 +496,53 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
         }
     }
 
-    // Of the lane's token in a turn.
-    DEVICE float load_scale(const Piece &piece, int start) const {
-        const int token = start + threadIdx.x % WARP_SIZE;
-        if (!job.x.scales || piece.group.matrix < 0 || token >= piece.group.count) return 1;
-        return load_once<float>(job.x.scales + piece.group.first_row + token);
+    // Lane i has that of row i of the warp's tile.
+    DEVICE float load_alpha(const Piece &piece) const {
+        const uint32_t column = uint32_t(tile_of(piece)) * job.y.tile_columns() + threadIdx.x % 8;
+        const bool second = threadIdx.x & 8;
+        if (piece.matrix < 0 ||
+            !(second ? job.y.has_second_row(column) : column < uint32_t(job.y.columns)))
+            return 0;
+        return job.y.load_alpha(piece.matrix, second ? job.y.second_row(column) : column);
+    }
+
+    DEVICE float load_scale(const Piece &piece, int token) const {
+        if (!job.x.scales || piece.matrix < 0 || token >= piece.kept.count) return 1;
+        return load_once<float>(job.x.scales + piece.kept.first_row + token);
     }
 
     DEVICE void put_turn(int start, float2 alphas) const {
+        pin(alphas.x), pin(alphas.y); // or all products would be made before the first turn
 #pragma unroll
         for (int which = 0; which < TURNS; which++)
-            if (start == which * TURN_TOKENS) turn.put(sums + TILE_ROWS * which, alphas);
+            if (start == which * TURN_TOKENS) turn().put(sums + TILE_ROWS * which, alphas);
     }
 
     DEVICE void finish(const Piece &piece, float2 alphas, float next_scale) {
         const int lane = threadIdx.x % WARP_SIZE;
 #pragma unroll 1
-        for (int start = 0; start < piece.group.count; start += TURN_TOKENS) {
+        for (int start = 0; start < piece.kept.count; start += TURN_TOKENS) {
             const float scale = next_scale * W::GAIN;
-            next_scale = load_scale(piece, start + TURN_TOKENS);
+            next_scale = load_scale(piece, start + TURN_TOKENS + lane);
             put_turn(start, alphas);
             __syncwarp();
-            if (start + lane < piece.group.count)
-                finish_token(job.y, job.aligned, piece.group.matrix, piece.l,
-                             piece.first_token + start + lane, piece.band * MATH_WARPS + warp, turn,
-                             scale);
+            if (start + lane < piece.kept.count)
+                finish_token(job.y, job.aligned, piece.matrix, piece.l,
+                             piece.kept.first_token + start + lane, tile_of(piece), turn(), scale);
             __syncwarp();
         }
     }
 
-    // The warps of a task that blocks share may each come last in another block.
-    template <bool GATED> DEVICE void finish_leanly(const Piece &piece, float2 alphas) {
-        const int tile = piece.band * MATH_WARPS + warp;
-        const bool together = piece.whole() && (tile | (TURN_WARPS - 1)) < job.tiles;
-        const bool scaled = job.x.scales && piece.group.matrix >= 0;
-        LeanOutlet<GATED> outlet(job.y, piece.l, piece.first_token, piece.group.count, tile,
-                                 scaled ? job.x.scales + piece.group.first_row : nullptr, together);
-#pragma unroll 1
-        for (int start = 0; start < piece.group.count; start += TURN_TOKENS) {
-            put_turn(start, alphas);
-            outlet.store(turn, W::GAIN);
-        }
+    template <bool GATED>
+    DEVICE void finish_leanly(const Piece &piece, float2 alphas, float2 scales) {
+        LeanOutlet<GATED, MOST_TOKENS>(job.y, turns(), piece.l, piece.kept.first_token,
+                                       piece.kept.count, tile_of(piece))
+            .store(sums, {alphas.x * W::GAIN, alphas.y * W::GAIN}, job.x.scales, scales);
     }
 
     const Job &job;
+    Control &control;
     Slots w_ring, x_ring;
-    Turn turn;
-    int warp;
     typename W::Place w_place;
     float sums[MOST_TOKENS / 2];
 };
@@ -489,24 +560,38 @@ __global__ void __maxnreg__(WIDE || !HAS_WGMMA ? 168 : 96)
     Control &control = *reinterpret_cast<Control *>(shared);
     start_next_grid();
     const int warp = warp_number();
-    if (warp == MATH_WARPS) job.w.prefetch_maps(), prepare_ring(control.weights, job.w.arrivals());
+    if (warp == MATH_WARPS) {
+        if (job.w_maps.box_rows) prefetch_tensor_map(&job.w_maps.whole);
+        if (job.w.more.route == Route::TENSOR_MAP) prefetch_tensor_map(&job.w.more_map);
+        prepare_ring(control.weights, job.w.arrivals());
+    }
     if (warp == MATH_WARPS + 1) prepare_ring(control.tokens, 1);
+    if (threadIdx.x == 0) {
+        control.posts.init(1, MATH_WARPS + 1);
+        control.rings_free.init(MATH_WARPS * job.cut.cluster), control.inbox_full.init(1);
+        fence_mbarrier_init();
+    }
     __syncthreads();
+    if constexpr (HAS_WGMMA)
+        if (job.cut.cluster > 1) cluster_arrive_relaxed(), cluster_wait();
     if (warp < MATH_WARPS) {
         if constexpr (WIDE) grow_registers<224>();
-        Worker<Half, FORMAT, MOST_TOKENS>(job, shared, warp).run();
+        Worker<Half, FORMAT, MOST_TOKENS>(job, control, shared).run();
     } else {
         if constexpr (WIDE) shrink_registers<56>();
         if (warp == MATH_WARPS) {
-            const uint64_t policy =
-                job.groups_of_l > 1 ? evict_normal_policy() : evict_first_policy();
-            with_filler<Axes::BYTES>(job.w, Slots(job.cut.w_ring, control.weights, shared), policy,
-                                     [&](auto filler) { feed_weights(job, filler); });
+            const uint64_t policy = job.once ? evict_first_policy() : NO_POLICY;
+            const Slots ring(job.cut.w_ring, control.weights, shared);
+            if (!HAS_BULK_COPIES || job.w.gathered)
+                with_filler<Axes::BYTES>(job.w, ring, policy,
+                                         [&](auto filler) { feed_weights(job, control, filler); });
+            else if (elect_one())
+                feed_weights(job, control, WeightMapper<FORMAT>{job, ring, policy});
         } else if (warp == MATH_WARPS + 1 && !is_twin()) {
             const Slots ring(job.cut.x_ring, control.tokens, shared);
             if (copies_runs())
                 feed_tokens<batch_values(FORMAT, MOST_TOKENS) / SLAB_VALUES,
-                            chunk_values(FORMAT) / SLAB_VALUES>(job, ring);
+                            chunk_values(FORMAT) / SLAB_VALUES>(job, control, ring);
         }
     }
 }

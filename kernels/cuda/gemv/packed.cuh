@@ -1,6 +1,6 @@
 // x as the kernel for many tokens wants it: times its norm's weights, in the weights' order, and
 // cut into wgmma's swizzled slabs of 64 columns, so that one bulk copy brings any run of rows of a
-// slab.
+// slab. A tensor copy does as much for 16-bit weights, if there is no norm.
 #ifndef DECODED_KERNELS_CUDA_GEMV_PACKED_CUH
 #define DECODED_KERNELS_CUDA_GEMV_PACKED_CUH
 
@@ -12,6 +12,9 @@ constexpr int SLAB_VALUES = 64, SLAB_ROW_BYTES = 2 * SLAB_VALUES;
 constexpr int ROW_GROUP = 8; // the period of the swizzle: a run of rows starts on a multiple
 constexpr int PACK_THREADS = 512;
 
+// 16-bit weights can take x in its own order, as a tensor copy leaves it.
+__host__ __device__ constexpr bool has_own_order(Format format) { return format < Format::E4M3; }
+
 // [slab][row][64 values]
 struct Packed {
     char *data;
@@ -22,20 +25,44 @@ struct Packed {
 
     // Of one value. It lies as far into the row eight rows on.
     DEVICE char *address(int row, uint32_t column) const {
-        const uint32_t value = Order(format).place_of_value(column), place = value / OCTET;
-        return data + place / 8 * slab_stride + int64_t{row} * SLAB_ROW_BYTES + place % 4 * 4 +
-               value % 2 * 2 + (((place & 4) + value % OCTET / 2) ^ uint32_t(row) % ROW_GROUP) * 16;
+        uint32_t at = column; // among the row's values
+        if (!has_own_order(format)) {
+            const uint32_t value = Order(format).place_of_value(column);
+            at = (value & ~30) | (value & 6) << 2 | (value >> 2 & 6);
+        }
+        return data + at / SLAB_VALUES * slab_stride + int64_t{row} * SLAB_ROW_BYTES +
+               (at % SLAB_VALUES * 2 ^ uint32_t(row) % ROW_GROUP * 16);
     }
 
-    // An octet's word j goes with the same word of the other three quarters.
-    DEVICE void store(int row, uint32_t place, uint4 octet) const {
-        const uint4 arranged = Order(format).arrange(octet);
-        const uint32_t words[] = {arranged.x, arranged.y, arranged.z, arranged.w};
-        char *line = data + place / 8 * slab_stride + int64_t{row} * SLAB_ROW_BYTES + place % 4 * 4;
-#pragma unroll
-        for (int j = 0; j < 4; j++)
-            *reinterpret_cast<uint32_t *>(line + (((place & 4) + j) ^ row % ROW_GROUP) * 16) =
-                words[j];
+    DEVICE uint4 *piece(int row, uint32_t place) const {
+        return reinterpret_cast<uint4 *>(data + place / 8 * slab_stride +
+                                         int64_t{row} * SLAB_ROW_BYTES) +
+               (place ^ row) % 8;
+    }
+
+    DEVICE int octet_at(uint32_t place) const {
+        return has_own_order(format) ? place : Order(format).octet_at(place);
+    }
+
+    // By a converged warp whose lanes have neighbouring places. An octet's word j goes with the
+    // same word of the other three quarters.
+    DEVICE uint4 arrange(uint4 octet) const {
+        if (has_own_order(format)) return octet;
+        uint4 words = Order(format).arrange(octet);
+        const auto trade = [](uint32_t &low, uint32_t &high, int lanes) {
+            const bool upper = threadIdx.x & lanes;
+            const uint32_t got = lane_xor(upper ? low : high, lanes);
+            low = upper ? got : low, high = upper ? high : got;
+        };
+        trade(words.x, words.y, 1), trade(words.z, words.w, 1);
+        trade(words.x, words.z, 2), trade(words.y, words.w, 2);
+        return words;
+    }
+
+    DEVICE void clear(int row, int octet) const {
+#pragma unroll 1
+        for (int i = 0; i < OCTET; i++)
+            *reinterpret_cast<uint16_t *>(address(row, octet * OCTET + i)) = 0;
     }
 };
 
@@ -78,14 +105,15 @@ DEVICE void pack_token(const Tokens &tokens, int l, int token, const Packed &to,
     __shared__ float by_warp[PACK_THREADS / WARP_SIZE];
     const char *from = tokens.x.data + l * tokens.x.stride[0] + token * tokens.x.stride[1];
     float squares = 0;
-    for (int place = threadIdx.x; place < to.places; place += blockDim.x) {
-        const int octet = Order(to.format).octet_at(place);
+    for (int place = threadIdx.x; (place & -WARP_SIZE) < to.places; place += blockDim.x) {
+        const int octet = to.octet_at(place);
         uint4 values = octet < tokens.octets ? tokens.load(from, octet) : uint4{};
         if (tokens.norm.dtype && octet < tokens.octets)
             values = tokens.x.dtype == DCD_F16
                          ? tokens.weigh<__half>(values, octet, squares)
                          : tokens.weigh<__nv_bfloat16>(values, octet, squares);
-        for_each_row([&](int row) { to.store(row, place, values); });
+        values = to.arrange(values);
+        if (place < to.places) for_each_row([&](int row) { *to.piece(row, place) = values; });
     }
     if (!tokens.norm.dtype) return;
     squares = lane_sum<WARP_SIZE>(squares);

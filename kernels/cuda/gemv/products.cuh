@@ -35,6 +35,8 @@ namespace many {
 dcd_code plan(const device_info *device, const Product &product, Cut *best, dcd_error *error);
 // For listed groups of N tokens on average.
 dcd_code plan_groups(const device_info *device, const Product &product, Cut *cut, dcd_error *error);
+// Whether the kernel can read x as it is, with no packing. If so, the job now says how.
+bool map_tokens(const Product &product, const operand &x, Job &job);
 // Fills in what follows from the rest of the job.
 dcd_code launch(const Product &product, Job job, backend_stream *stream, dcd_error *error);
 

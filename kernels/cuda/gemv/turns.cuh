@@ -1,5 +1,5 @@
 // How the sums of many tokens leave. A lane has two rows of many tokens, and a token's outputs are
-// neighbours in memory. So they turn in shared memory, 32 tokens at a time.
+// neighbours in memory. So they turn in shared memory, 32 or 64 tokens at a time.
 #ifndef DECODED_KERNELS_CUDA_GEMV_TURNS_CUH
 #define DECODED_KERNELS_CUDA_GEMV_TURNS_CUH
 
@@ -10,12 +10,13 @@ namespace gemv::many {
 // A warpgroup's turn has a row for each token: the first halves of its eight octets, a gap against
 // bank conflicts, and the second halves.
 constexpr int TURN_TOKENS = WARP_SIZE, TURN_WARPS = 4, TURN_HALF = 36, TURN_PITCH = TURN_HALF + 32;
-constexpr int TURNS_BYTES = MATH_WARPS / TURN_WARPS * TURN_TOKENS * TURN_PITCH * sizeof(float);
+// LeanOutlet uses the same memory in its own way.
+constexpr int TURN_BYTES = 10 << 10, TURNS_BYTES = MATH_WARPS / TURN_WARPS * TURN_BYTES;
+static_assert(TURN_TOKENS * TURN_PITCH * sizeof(float) <= TURN_BYTES);
 
 class Turn {
   public:
-    DEVICE Turn(char *turns, int warp)
-        : rows(reinterpret_cast<float *>(turns) + warp / TURN_WARPS * TURN_TOKENS * TURN_PITCH) {}
+    DEVICE explicit Turn(char *memory) : rows(reinterpret_cast<float *>(memory)) {}
 
     // The lane's accumulators of 32 tokens.
     DEVICE void put(const float *sums, float2 alphas) const {
@@ -115,85 +116,130 @@ DEVICE void finish_token(const Outputs &y, bool aligned, int matrix, int l, int 
     }
 }
 
-// ---- Aligned bf16 with no bias: neighbouring threads take neighbouring octets ----
+// ---- Aligned bf16 with no bias ----
 
 inline bool suits_lean_outlet(const Outputs &y) {
     return y.out.dtype == DCD_BF16 && (!y.residual.data || y.residual.dtype == DCD_BF16) &&
            !y.bias.data && y.columns % OCTET == 0;
 }
 
-// Warps that work `together` store whole lines. The residual and the scales load a turn ahead.
-template <bool GATED> class LeanOutlet {
-    static constexpr int RUNS = GATED ? 1 : 2, STEP = TURN_TOKENS / RUNS;
+// A warpgroup finishes its values where they are, and they turn as 8 x 8 matrices of bf16. It then
+// stores whole lines. The residual comes the same way backwards, and is loaded a turn ahead.
+//
+// Shared memory has a padded row for each token of a turn, and then all tokens' scales.
+template <bool GATED, int MOST_TOKENS> class LeanOutlet {
+    static constexpr int THREADS = TURN_WARPS * WARP_SIZE, RUNS = GATED ? 1 : 2;
+    static constexpr int TOKENS = MOST_TOKENS < 64 ? MOST_TOKENS : 64; // of a turn
+    static constexpr int ROW_PIECES = TURN_WARPS * RUNS, PITCH = (ROW_PIECES + 1) * PIECE_BYTES;
+    // A warp's four matrices cover so many tokens, and so do the warpgroup's pieces.
+    static constexpr int STEP = THREADS / ROW_PIECES, STEPS = TOKENS / STEP;
+    static constexpr int SCALES_AT = TOKENS * PITCH;
+    static_assert(SCALES_AT + THREADS * sizeof(float2) <= TURN_BYTES);
 
   public:
-    DEVICE LeanOutlet(const Outputs &y, int l, int first_token, int tokens, int own_tile,
-                      const float *all_scales, bool together)
-        : y(y), together(together) {
-        const int shift = together ? 2 : 0;
-        const int thread = threadIdx.x & ((WARP_SIZE << shift) - 1);
-        token = thread / RUNS >> shift;
-        tile = (own_tile >> shift << shift) + (thread / RUNS & ((1 << shift) - 1));
-        const uint32_t column = (uint32_t(tile) * RUNS + run()) * OCTET;
+    DEVICE LeanOutlet(const Outputs &y, char *memory, int l, int first_token, int tokens, int tile)
+        : y(y), memory(memory), tokens(tokens) {
+        const int thread = threadIdx.x % THREADS, lane = thread % WARP_SIZE;
+        const int token = thread / ROW_PIECES, piece = thread % ROW_PIECES;
+        const uint32_t column = (uint32_t(tile & -TURN_WARPS) * RUNS + piece) * OCTET;
         left = column < uint32_t(y.columns) ? tokens - token : 0;
         out = token_row(y.out, l, first_token + token) + 2 * uint64_t{column};
         residual = token_row(y.residual, l, first_token + token) + 2 * uint64_t{column};
-        scales = all_scales ? all_scales + token : nullptr;
-#pragma unroll
-        for (int i = 0; i < RUNS; i++) load(i, i * STEP);
+        own_piece = shared_address(memory) + token * PITCH + piece * PIECE_BYTES;
+        matrices = shared_address(memory) + (thread / WARP_SIZE * RUNS) * PIECE_BYTES;
+        matrix_row = (lane / 8 / RUNS * OCTET + lane % 8) * PITCH + lane / 8 % RUNS * PIECE_BYTES;
     }
 
-    // A turn that all of the warps have put, or are putting.
-    DEVICE void store(const Turn &turn, float gain) {
-        Octet octets[RUNS];
-        meet();
+    // If the sums are `scaled`, thread i brings the `scales` of tokens i and i + 128.
+    DEVICE void store(const float (&sums)[MOST_TOKENS / 2], float2 alphas, bool scaled,
+                      float2 scales) {
+        float *const all_scales = reinterpret_cast<float *>(memory + SCALES_AT);
+        uint4 added[STEPS] = {};
+        if (y.residual.data) load_residual(added, 0);
+        all_scales[threadIdx.x % THREADS] = scales.x;
+        if (MOST_TOKENS > THREADS) all_scales[threadIdx.x % THREADS + THREADS] = scales.y;
 #pragma unroll
-        for (int i = 0; i < RUNS; i++)
-            octets[i] = turn.take(token + i * STEP, tile, run(), next[i].scale * gain);
-        if (GATED) apply_swiglu(octets[0], turn.take(token, tile, 1, next[0].scale * gain));
-        meet();
+        for (int first = 0; first < MOST_TOKENS; first += TOKENS) {
+            if (first >= tokens) break;
+            if (y.residual.data) {
 #pragma unroll
-        for (int i = 0; i < RUNS; i++) {
-            if (y.residual.data)
-                add_residual(octets[i], Octet::unpack<__nv_bfloat16>(next[i].residual));
-            load(i, TURN_TOKENS + i * STEP);
-            if (i * STEP < left)
-                *reinterpret_cast<uint4 *>(out + i * STEP * y.out.stride[1]) =
-                    octets[i].template pack<__nv_bfloat16>();
+                for (int i = 0; i < STEPS; i++)
+                    store_shared_16(own_piece + i * STEP * PITCH, added[i]);
+                if (first + TOKENS < MOST_TOKENS) load_residual(added, first + TOKENS);
+            }
+            meet();
+            float values[TOKENS / 2];
+#pragma unroll
+            for (int i = 0; i < TOKENS / 2; i++)
+                values[i] = sums[first / 2 + i] * (i & 2 ? alphas.y : alphas.x);
+            if (scaled) scale(values, all_scales + first + threadIdx.x % 4 * 2);
+#pragma unroll
+            for (int i = 0; GATED && i < TOKENS / 4; i++)
+                values[i] = swiglu(values[i + (i & ~1)], values[i + (i & ~1) + 2]);
+            if (y.residual.data) add_turned(values);
+#pragma unroll
+            for (int i = 0; i < STEPS; i++) put(i, values + 8 * i);
+            meet();
+            uint4 pieces[STEPS];
+#pragma unroll
+            for (int i = 0; i < STEPS; i++)
+                pieces[i] = load_shared_16(own_piece + i * STEP * PITCH);
+#pragma unroll
+            for (int i = 0; i < STEPS; i++, out += STEP * y.out.stride[1])
+                if (first + i * STEP < left) *reinterpret_cast<uint4 *>(out) = pieces[i];
         }
-        left -= TURN_TOKENS;
-        out += TURN_TOKENS * y.out.stride[1];
-        residual += TURN_TOKENS * y.residual.stride[1];
-        if (scales) scales += TURN_TOKENS;
     }
 
   private:
-    static DEVICE int run() { return threadIdx.x % RUNS; }
+    static DEVICE void meet() { named_barrier_sync(1 + threadIdx.x / THREADS, THREADS); }
 
-    DEVICE void meet() const {
-        if (together)
-            named_barrier_sync(1 + threadIdx.x / (TURN_WARPS * WARP_SIZE), TURN_WARPS * WARP_SIZE);
-        else
-            __syncwarp();
+    DEVICE void load_residual(uint4 (&pieces)[STEPS], int first) {
+#pragma unroll
+        for (int i = 0; i < STEPS; i++, residual += STEP * y.residual.stride[1])
+            if (first + i * STEP < left) pieces[i] = load_once<uint4>(residual);
     }
 
-    DEVICE void load(int i, int ahead) {
-        if (ahead >= left) return;
-        if (y.residual.data)
-            next[i].residual = load_once<uint4>(residual + ahead * y.residual.stride[1]);
-        if (scales) next[i].scale = load_once<float>(scales + ahead);
+    static DEVICE void scale(float (&values)[TOKENS / 2], const float *scales) {
+#pragma unroll
+        for (int i = 0; i < TOKENS / 2; i += 2) {
+            const float2 pair = *reinterpret_cast<const float2 *>(scales + i / 4 * OCTET);
+            values[i] *= pair.x, values[i + 1] *= pair.y;
+        }
+    }
+
+    DEVICE void add_turned(float (&values)[TOKENS / 2]) const {
+#pragma unroll
+        for (int i = 0; i < STEPS; i++) {
+            uint32_t pairs[4];
+            load_transposed_matrices(pairs, matrices + matrix_row + i * STEP * PITCH);
+            const Octet octet =
+                Octet::unpack<__nv_bfloat16>({pairs[0], pairs[1], pairs[2], pairs[3]});
+#pragma unroll
+            for (int j = 0; j < OCTET; j++)
+                values[8 * i + j] = __fadd_rn(values[8 * i + j], octet.value[j]);
+        }
+    }
+
+    DEVICE void put(int step, const float *values) const {
+        const uint32_t first = matrices + step * STEP * PITCH, lane = threadIdx.x % WARP_SIZE;
+        uint32_t pairs[4];
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+            pairs[j] = pack_pair<__nv_bfloat16>(values[2 * j], values[2 * j + 1]);
+        if constexpr (HAS_BULK_COPIES) store_transposed_matrices(first + matrix_row, pairs);
+#pragma unroll
+        for (int j = 0; !HAS_BULK_COPIES && j < 4; j++)
+            store_shared_4(first + (j / RUNS * OCTET + lane / 4) * PITCH + j % RUNS * PIECE_BYTES +
+                               lane % 4 * 4,
+                           transpose_matrix(pairs[j]));
     }
 
     const Outputs &y;
-    bool together;
-    int token, tile, left; // the thread's first in a turn, and how many tokens follow from there
+    char *memory;
+    int tokens, left; // the second from the thread's first token on
     char *out;
     const char *residual;
-    const float *scales;
-    struct {
-        uint4 residual = {};
-        float scale = 1;
-    } next[RUNS];
+    uint32_t own_piece, matrices, matrix_row;
 };
 
 } // namespace gemv::many
