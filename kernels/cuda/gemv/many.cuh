@@ -48,7 +48,6 @@ template <Format FORMAT> struct WeightMapper {
     Slots ring;
     uint64_t policy;
 
-    DEVICE bool leads() const { return true; }
     DEVICE void fill(Corner corner) {
         constexpr int BAND_ROWS = MATH_WARPS * TILE_ROWS;
         const Plane &values = job.w.values, &scales = job.w.more;
@@ -68,13 +67,15 @@ template <Format FORMAT> struct WeightMapper {
     }
 };
 
-template <class Filler> DEVICE void feed_weights(const Job &job, Control &control, Filler filler) {
+// One of the threads that call it `posts` the pieces.
+template <class Filler>
+DEVICE void feed_weights(const Job &job, Control &control, Filler filler, bool posts) {
     if (job.matrices) wait_for_previous_grid();
     Walk walk(job);
 #pragma unroll 1
     for (Ring<POSTED> post;; post.advance()) {
         const Piece piece = walk.next();
-        if (filler.leads() && !is_twin()) {
+        if (posts) {
             control.posts.wait_until_empty(post);
             control.pieces[post.slot] = piece;
             control.posts.full_at(post).arrive();
@@ -583,10 +584,11 @@ __global__ void __maxnreg__(WIDE || !HAS_WGMMA ? 168 : 96)
             const uint64_t policy = job.once ? evict_first_policy() : NO_POLICY;
             const Slots ring(job.cut.w_ring, control.weights, shared);
             if (!HAS_BULK_COPIES || job.w.gathered)
-                with_filler<Axes::BYTES>(job.w, ring, policy,
-                                         [&](auto filler) { feed_weights(job, control, filler); });
+                with_filler<Axes::BYTES>(job.w, ring, policy, [&](auto filler) {
+                    feed_weights(job, control, filler, threadIdx.x == MATH_THREADS);
+                });
             else if (elect_one())
-                feed_weights(job, control, WeightMapper<FORMAT>{job, ring, policy});
+                feed_weights(job, control, WeightMapper<FORMAT>{job, ring, policy}, true);
         } else if (warp == MATH_WARPS + 1 && !is_twin()) {
             const Slots ring(job.cut.x_ring, control.tokens, shared);
             if (copies_runs())
