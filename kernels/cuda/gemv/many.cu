@@ -72,7 +72,7 @@ double chunk_cycles(const device_info *device, const Product &p, const Cut &cut,
     constexpr double LINE = 2.4; // to copy one
     const int slabs = chunk_values(p.format()) / SLAB_VALUES;
     const double multiplying =
-        slabs * std::max(4.0 * width + 70, 2.9 * width + 260) * (cuda_chip.wgmma ? 1 : 1.5);
+        slabs * std::max(4.0 * width + 70, 2.9 * width + 260) * (cuda_chip.wgmma ? 1 : 2);
     const double loading = LINE * (MATH_WARPS * TILE_ROWS + slabs * std::min(p.n, width));
     return cut.blocks > device->processors ? std::max(1.4 * multiplying, 2 * loading)
                                            : std::max(multiplying, loading);
@@ -114,8 +114,9 @@ void share_memory(const device_info *device, const Product &p, Cut *cut) {
     const int w_slot = weight_slot(p).bytes;
     const int x_slot = 2 * cut->group_tokens * batch_values(p.format(), cut->group_tokens);
     const int x_slots_of_chunk = 2 * cut->group_tokens * chunk_values(p.format()) / x_slot;
-    const int budget =
-        cut->blocks > device->processors ? half_of_shared(device) : device->shared_bytes - 2048;
+    const int budget = cut->blocks > device->processors
+                           ? half_of_shared(device)
+                           : device->shared_bytes - (cuda_chip.wgmma ? 2048 : 0);
     int left = budget - int(sizeof(Control)) - TURNS_BYTES;
     const bool stretches = cuda_chip.wgmma && cut->group_tokens > NARROW_TOKENS;
     const int w_step = stretch_of(p.format(), stretches),
