@@ -25,14 +25,8 @@ NVFP4_BY_F16 = [
     ("multiply_many", "6__half", "FormatE4E"),
 ]
 CACHES = ["bfloat16", "half", "Fp8Rows", "Fp8Ds"]
-# The bytes of stack that a thread may have. Every other kernel has none, so it spills nothing.
-STACKS = {
-    "multiply_many|decode_logged": 32,
-}
-# The register limits were chosen on Hopper, and other chips need this much.
-OTHER_STACKS = {
-    "multiply_many": 112,
-}
+# The one kernel that spills, and its bytes of stack: three of its blocks must fit an SM of Hopper.
+HOPPER_STACKS = {"decode_logged": 32}
 
 pytestmark = [
     pytest.mark.skipif(not LIBRARY.exists(), reason="this build has no CUDA back end"),
@@ -113,8 +107,8 @@ def test_a_chip_uses_the_conversions_that_it_has():
 
 def test_kernels_spill_no_more_than_is_known():
     def allowed(chip, name):
-        known = [*STACKS.items(), *({} if chip == HOPPER else OTHER_STACKS).items()]
-        return max((size for part, size in known if re.search(part, name)), default=0)
+        known = HOPPER_STACKS.items() if chip == HOPPER else ()
+        return max((size for part, size in known if part in name), default=0)
 
     over = [
         (chip, name, stack)
