@@ -15,7 +15,7 @@ typedef struct temporary {
     int first, last; /* calls */
     uint64_t bytes, offset;
     uint64_t written, written_from, written_to; /* the sum of all writes, and their bounds */
-    struct temporary *above; /* among the living, by offset */
+    struct temporary *above;                    /* among the living, by offset */
     UT_hash_handle hh;
 } temporary;
 

@@ -18,7 +18,7 @@ namespace gdn::logged {
 static_assert(LOG_TOKENS == SIDE);
 constexpr int NEW = LOG_TOKENS, QUERIES = 2 * LOG_TOKENS, WARP_TOKENS = WARP_SIZE / PIECES;
 constexpr int THREADS = CHUNK_THREADS, WARPS = THREADS / WARP_SIZE;
-constexpr int BLOCKS = 3; // on an SM
+constexpr int BLOCKS = 3, OWN_BLOCKS = blocks_per_sm(BLOCKS, 2); // on an SM: Hopper's, this chip's
 
 // Vectors are numbered: the log's entries, from NEW on the new tokens, and from QUERIES on their q.
 // Zeros follow the last entry.
@@ -268,7 +268,7 @@ template <bool F32> DEVICE void run(const Head &head, Step step, Shared &shared)
 }
 
 template <bool F32>
-__global__ void __launch_bounds__(THREADS, blocks_per_sm(BLOCKS, 2))
+__global__ void __launch_bounds__(THREADS, OWN_BLOCKS)
     decode_logged(const __grid_constant__ Decode parameters) {
     Shared &shared = *reinterpret_cast<Shared *>(dynamic_shared());
     const Decode &call = hold_parameters(parameters);
@@ -292,7 +292,9 @@ __global__ void __launch_bounds__(THREADS, blocks_per_sm(BLOCKS, 2))
     if (!live) return;
     const auto take_step = [&](int done, int on_log) {
         const int count = min(request.count - done, int{LOG_TOKENS});
-        run<F32>(head, {request.source, on_log, request.first + done, count}, shared);
+        uint32_t value = head.value;
+        if (OWN_BLOCKS < BLOCKS) pin(value); // or sm_100 keeps its addresses, and spills
+        run<F32>(Head(call, value), {request.source, on_log, request.first + done, count}, shared);
     };
     // In the rare loop, all that is the same for each step is held in registers, and spills.
     take_step(0, entries);
