@@ -10,6 +10,12 @@ target_link_libraries(conformance_cases PUBLIC harness)
 add_executable(decoded-conformance runner_direct.c)
 target_link_libraries(decoded-conformance PRIVATE conformance_cases)
 
+if(DECODED_HAVE_CUDA)
+  add_library(decoded_poison_cuda MODULE poison_cuda.cu)
+  add_dependencies(decoded-conformance decoded_poison_cuda)
+  set_target_properties(decoded-conformance PROPERTIES BUILD_RPATH $ORIGIN/../lib)
+endif()
+
 add_executable(decoded-conformance-daemon runner_daemon.c gpu_memory.c)
 target_link_libraries(decoded-conformance-daemon PRIVATE drivers conformance_cases private_daemon)
 

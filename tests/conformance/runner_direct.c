@@ -1,10 +1,12 @@
 /* Runs calls on a back end in this process, with one plan and one workspace for each shape.
  *
  * It holds kernels to backend.h. A workspace starts with NaN past its zeroed bytes, which must be
- * zero again after each job. A recorded job has a program's constants, and any other none. */
+ * zero again after each job. A recorded job has a program's constants, and any other none.
+ * With CUDA, shared memory starts with NaN too. */
 #include "kernels/program/program.h"
 #include "tests/conformance/runner.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -46,6 +48,7 @@ typedef struct direct_runner {
     device_info device;
     backend_stream *stream;
     bool isolated;
+    int (*poison_shared_memory)(void *stream); /* of poison_cuda.cu, or NULL */
     slab_mapping page, mirror;
     const index_race *_Atomic race; /* NULL stops the thread */
     placed_block placed[MAX_BLOCKS];
@@ -241,6 +244,8 @@ static dcd_code enqueue(direct_runner *r, const job *work, dcd_error *error) {
     TRY((r->isolated ? place_blocks : place_whole)(r, work->memory, error));
     TRY(prepare(r, work, error));
     TRY(transfer(r, work->memory, NULL, error));
+    if (r->poison_shared_memory && r->poison_shared_memory(r->stream) != 0)
+        return fail(error, DCD_DEVICE_ERROR, "cannot poison the shared memory");
     TRY(work->recorded ? replay(r, work->count, error) : launch(r, work->count, false, error));
     return transfer(r, work->memory, work->result, error);
 }
@@ -295,6 +300,11 @@ dcd_code open_runner_of_kind(int kind, const char *backend_name, runner **opened
     *opened = &r->base;
     r->isolated = kind == ISOLATED;
     TRY(backend_open(backend_name, 0, &r->base.backend, &r->device, error));
+    if (strcmp(r->base.backend->name, "cuda") == 0 && !r->isolated) {
+        void *library = dlopen("libdecoded_poison_cuda.so", RTLD_NOW);
+        if (library) *(void **)&r->poison_shared_memory = dlsym(library, "poison_shared_memory");
+        if (!r->poison_shared_memory) return fail(error, DCD_IO, "%s", dlerror());
+    }
     TRY(r->base.backend->stream_create(&r->stream, error));
     return r->base.backend->slab_create(
         MEMORY_HOST, roundup(sizeof(shared_page), r->device.slab_unit), &r->page, error);

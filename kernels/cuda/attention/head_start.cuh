@@ -21,7 +21,8 @@ template <int WINDOW> class HeadStartCursor : Cursor<WINDOW> {
   public:
     DEVICE HeadStartCursor(const Schedule<WINDOW> &schedule, const HeadStart &start)
         : Cursor<WINDOW>(schedule), start(start) {
-        if (start.found) this->slot = UNUSED;
+        // Where the run misses the window, the schedule's first slot may be anything.
+        this->slot = start.found ? UNUSED : max(this->slot, 0);
     }
 
     DEVICE bool next(const Params &p, Piece &piece) {
