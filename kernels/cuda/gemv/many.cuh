@@ -22,6 +22,7 @@ struct alignas(1024) Control {
     Barriers weights, tokens;
     RingBarriers<POSTED> posts;
     Piece pieces[POSTED];
+    uint32_t posted;                 // so far, for which their poster has no register
     Mbarrier rings_free, inbox_full; // with CLUSTERS
 };
 
@@ -67,15 +68,20 @@ template <Format FORMAT> struct WeightMapper {
     }
 };
 
+DEVICE RingPlace post_of(uint32_t number) {
+    return {int(number % POSTED), int(number / POSTED % 2)};
+}
+
 // One of the threads that call it `posts` the pieces.
 template <class Filler>
 DEVICE void feed_weights(const Job &job, Control &control, Filler filler, bool posts) {
     if (job.matrices) wait_for_previous_grid();
     Walk walk(job);
 #pragma unroll 1
-    for (Ring<POSTED> post;; post.advance()) {
+    for (;;) {
         const Piece piece = walk.next();
         if (posts) {
+            const RingPlace post = post_of(control.posted++);
             control.posts.wait_until_empty(post);
             control.pieces[post.slot] = piece;
             control.posts.full_at(post).arrive();
@@ -155,7 +161,7 @@ template <class Half, Format FORMAT, int MOST_TOKENS> class Worker {
         wait_for_previous_grid();
 #pragma unroll 1
         for (uint32_t number = 0;; number++) {
-            const RingPlace post = {int(number % POSTED), int(number / POSTED % 2)};
+            const RingPlace post = post_of(number);
             control.posts.wait_until_full(post);
             const Piece &piece = control.pieces[post.slot];
             const int matrix = piece.matrix, count = lane_read(piece.tokens.count, 0);
@@ -568,7 +574,7 @@ __global__ void __maxnreg__(WIDE || !HAS_WGMMA ? 168 : 96)
     }
     if (warp == MATH_WARPS + 1) prepare_ring(control.tokens, 1);
     if (threadIdx.x == 0) {
-        control.posts.init(1, MATH_WARPS + 1);
+        control.posts.init(1, MATH_WARPS + 1), control.posted = 0;
         control.rings_free.init(MATH_WARPS * job.cut.cluster), control.inbox_full.init(1);
         fence_mbarrier_init();
     }

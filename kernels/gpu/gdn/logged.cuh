@@ -294,7 +294,8 @@ __global__ void __launch_bounds__(THREADS, OWN_BLOCKS)
         const int count = min(request.count - done, int{LOG_TOKENS});
         uint32_t value = head.value;
         if (OWN_BLOCKS < BLOCKS) pin(value); // or sm_100 keeps its addresses, and spills
-        run<F32>(Head(call, value), {request.source, on_log, request.first + done, count}, shared);
+        run<F32>(OWN_BLOCKS < BLOCKS ? Head(call, value) : head,
+                 {request.source, on_log, request.first + done, count}, shared);
     };
     // In the rare loop, all that is the same for each step is held in registers, and spills.
     take_step(0, entries);
