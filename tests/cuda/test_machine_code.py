@@ -25,8 +25,6 @@ NVFP4_BY_F16 = [
     ("multiply_many", "6__half", "FormatE4E"),
 ]
 CACHES = ["bfloat16", "half", "Fp8Rows", "Fp8Ds"]
-# The one kernel that spills, and its bytes of stack: three of its blocks must fit an SM of Hopper.
-HOPPER_STACKS = {"decode_logged": 32}
 
 pytestmark = [
     pytest.mark.skipif(not LIBRARY.exists(), reason="this build has no CUDA back end"),
@@ -107,8 +105,8 @@ def test_a_chip_uses_the_conversions_that_it_has():
 
 def test_kernels_spill_no_more_than_is_known():
     def allowed(chip, name):
-        known = HOPPER_STACKS.items() if chip == HOPPER else ()
-        return max((size for part, size in known if part in name), default=0)
+        """Bytes of stack. One kernel spills, since three of its blocks must fit Hopper's SM."""
+        return 32 if chip == HOPPER and "decode_logged" in name else 0
 
     over = [
         (chip, name, stack)
