@@ -40,9 +40,8 @@ dcd_code prepare_kernel(Kernel *kernel, const device_info *device, dcd_error *er
         "raising a kernel's shared memory limit", error);
 }
 
-template <class... Parameters, class... Arguments>
-dcd_code launch_kernel(void (*kernel)(Parameters...), const LaunchShape &shape,
-                       backend_stream *stream, dcd_error *error, const Arguments &...arguments) {
+// Gives use(config), for a launch of that shape.
+template <class Use> auto with_config(const LaunchShape &shape, backend_stream *stream, Use use) {
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config = {shape.grid,         shape.block,
                                  shape.shared_bytes, reinterpret_cast<cudaStream_t>(stream),
@@ -57,8 +56,26 @@ dcd_code launch_kernel(void (*kernel)(Parameters...), const LaunchShape &shape,
         attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attribute.val.programmaticStreamSerializationAllowed = 1;
     }
-    return cuda_check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel",
-                      error);
+    return use(&config);
+}
+
+template <class... Parameters, class... Arguments>
+dcd_code launch_kernel(void (*kernel)(Parameters...), const LaunchShape &shape,
+                       backend_stream *stream, dcd_error *error, const Arguments &...arguments) {
+    const auto launch = [&](auto config) {
+        return cudaLaunchKernelEx(config, kernel, arguments...);
+    };
+    return cuda_check(with_config(shape, stream, launch), "launching a kernel", error);
+}
+
+// That the card runs at once. A cluster lies within one of its GPCs, which leaves some SMs over.
+template <class Kernel> int most_clusters(Kernel *kernel, LaunchShape shape) {
+    int clusters = 0;
+    const auto ask = [&](auto config) {
+        return cudaOccupancyMaxActiveClusters(&clusters, kernel, config);
+    };
+    shape.dependent = false;
+    return with_config(shape, nullptr, ask) == cudaSuccess ? clusters : 0;
 }
 
 #endif

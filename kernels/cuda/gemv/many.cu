@@ -32,16 +32,6 @@ int most_blocks(const device_info *device, const Product &p, int group_tokens) {
            (cuda_chip.wgmma && group_tokens <= NARROW_TOKENS && p.format() >= Format::E4M3 ? 2 : 1);
 }
 
-// That the card runs at once. A cluster lies within one of its GPCs, which leaves some SMs over.
-int most_clusters(Kernel kernel, const LaunchShape &shape) {
-    cudaLaunchAttribute size = {cudaLaunchAttributeClusterDimension};
-    size.val.clusterDim = {shape.cluster, 1, 1};
-    const cudaLaunchConfig_t config = {shape.grid, shape.block, shape.shared_bytes,
-                                       nullptr,    &size,       1};
-    int clusters = 0;
-    return cudaOccupancyMaxActiveClusters(&clusters, kernel, &config) == cudaSuccess ? clusters : 0;
-}
-
 LaunchShape shape_of(const Cut &cut) {
     return {dim3(cut.blocks),
             dim3(cut.group_tokens > NARROW_TOKENS ? WIDE_THREADS : block_threads()),
