@@ -23,6 +23,14 @@ DEVICE uint32_t shared_address(const void *pointer) {
 
 // ---- Threads ----
 
+// Read anew each time, or the compiler would hold it and all that follows from it in registers.
+DEVICE uint32_t this_thread() {
+    uint32_t number;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+    __builtin_assume(number < 1024);
+    return number;
+}
+
 // Exchanges within a converged warp.
 template <class T> DEVICE T lane_xor(T value, int mask) {
     return __shfl_xor_sync(ALL_LANES, value, mask);
@@ -102,7 +110,19 @@ DEVICE uint32_t slow_clock() {
 // and spills, and with an exit it serialises wgmma.
 DEVICE void fail_launch() { asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"(uint64_t{0})); }
 
+// A wait that lasts over 12 s is a bug. It fails the launch, and so cannot hang the card.
+template <class Condition> DEVICE void spin_until(Condition holds) {
+#pragma unroll 1
+    for (uint32_t deadline = 0; !holds();) {
+        const uint32_t now = slow_clock();
+        if (deadline == 0) deadline = now + 4;
+        if (now >= deadline) fail_launch();
+    }
+}
+
 // ---- Dependent launch ----
+
+constexpr bool MAY_START_EARLY = HAS_BULK_COPIES;
 
 // Lets the next kernel of the stream start, if it was launched as `dependent`.
 DEVICE void start_next_grid() {
@@ -222,14 +242,13 @@ struct Mbarrier {
                          : "memory");
         return done;
     }
-    // A wait that lasts over 12 s is a bug. It fails the launch, and so cannot hang the card.
     DEVICE void wait(int parity) {
-#pragma unroll 1
-        for (uint32_t deadline = 0; !passed(parity);) {
-            const uint32_t now = slow_clock();
-            if (deadline == 0) deadline = now + 4;
-            if (now >= deadline) fail_launch();
-        }
+        spin_until([&] { return passed(parity); });
+    }
+    // For a wait that is seldom urgent. Where `passed` never sleeps, it would slow the other warps.
+    DEVICE void wait_patiently(int parity) {
+        if (HAS_BULK_COPIES) return wait(parity);
+        spin_until([&] { return passed(parity) || (__nanosleep(100), false); });
     }
 };
 
@@ -256,6 +275,19 @@ template <class T> DEVICE T load_once(const void *pointer) {
 
 // Volatile in effect: the compiler may neither repeat the load nor move it above a wait.
 DEVICE int read_once(const int *entry) { return *static_cast<const volatile int *>(entry); }
+
+// For words that another block uses meanwhile. They order no other memory.
+DEVICE void store_relaxed(uint64_t *to, uint64_t word) {
+    asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
+}
+DEVICE ulonglong2 load_relaxed(const ulonglong2 *from) {
+    ulonglong2 words;
+    asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(words.x), "=l"(words.y)
+                 : "l"(from)
+                 : "memory");
+    return words;
+}
 
 DEVICE void prefetch_l2(const void *pointer) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));

@@ -2,6 +2,7 @@
 // language that CUDA and HIP have in common, and these names, which each vendor's headers define.
 //
 //   DEVICE, WARP_SIZE                        a warp has 32 or 64 lanes
+//   this_thread                              threadIdx.x, which is kept in no register
 //   lane_xor, lane_read, lane_below          exchanges within a warp
 //   any_lane, fast_exp2, fast_reciprocal, clock_ns
 //   load_once, read_once                     loads that are never repeated
@@ -11,6 +12,7 @@
 //   __half, __nv_bfloat16, IS_BF16           as tags only
 //   pack_pair, unpack_pair, pack_e4m3_pair   conversions
 //   start_next_grid, wait_for_previous_grid  may do nothing where launches never overlap
+//   MAY_START_EARLY                          false there
 //   LaunchShape, has_clusters, blocks_per_sm, prepare_kernel, launch_kernel
 #ifndef DECODED_KERNELS_GPU_PLATFORM_CUH
 #define DECODED_KERNELS_GPU_PLATFORM_CUH

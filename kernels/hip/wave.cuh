@@ -30,9 +30,11 @@ template <class To, class From> DEVICE To bit_cast(From value) {
 #define gridDim dim3(implicit_arguments().blocks[0], implicit_arguments().blocks[1])
 
 DEVICE int this_lane() { return threadIdx.x % WARP_SIZE; }
+DEVICE uint32_t this_thread() { return threadIdx.x; }
 DEVICE int this_wave() { return threadIdx.x / WARP_SIZE; }
 
 // Launches never overlap.
+constexpr bool MAY_START_EARLY = false;
 DEVICE void start_next_grid() {}
 DEVICE void wait_for_previous_grid() {}
 DEVICE uint64_t clock_ns() { return __builtin_amdgcn_s_memrealtime() * 10; } // of 100 MHz

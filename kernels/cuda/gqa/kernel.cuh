@@ -68,6 +68,7 @@ DEVICE bool attend_piece(const Params &p, Shared<T> &s, const Piece &piece, Gues
     const Bounds again = doubted ? guess.read_again(p) : Bounds{};
     const int entry = doubted ? loader.read_again() : 0;
     loader.start_values(s.slots[first_slot + 1]);
+    if (T::HANDS_OVER) hand_over(p, piece, s.schedule.total);
     std::conditional_t<T::PROMPT, ManyRows<T>, FewRows<T>> attention(p, s, piece);
     queries.store(p, piece, s, key_factor * p.sm_scale * LOG2_E);
     if (T::thread() == 0) s.value_factor = value_factor;
@@ -94,6 +95,7 @@ DEVICE bool attend_piece(const Params &p, Shared<T> &s, const Piece &piece, Gues
 // False if the guess was wrong, and then nothing has been done.
 template <class T> DEVICE bool attend_pieces(const Params &p, Shared<T> &s, Guess<WINDOW> &guess) {
     guess.open(p, s.schedule);
+    if (T::HANDS_OVER) open_handover(p);
     do {
         Piece piece;
         for (Cursor cursor(s.schedule); cursor.next(p, piece);) {
@@ -103,6 +105,7 @@ template <class T> DEVICE bool attend_pieces(const Params &p, Shared<T> &s, Gues
             if (!attend_piece(p, s, kept, guess)) return false;
         }
     } while (s.schedule.next_window(p));
+    if (T::HANDS_OVER) close_handover(p, s.schedule);
     if (!guess.pending()) return true;
     guess.wait();
     return p.settled || !guess.failed(guess.read_again(p));
@@ -119,7 +122,8 @@ __global__ void __maxnreg__(T::REGISTERS) gqa_attend(const __grid_constant__ Par
 }
 
 template <class T> AttentionKernel describe(int unit_shift) {
-    return {gqa_attend<T>, T::THREADS, sizeof(Shared<T>), T::ROWS, unit_shift, T::BLOCKS};
+    return {gqa_attend<T>, T::THREADS, sizeof(Shared<T>), T::ROWS,
+            unit_shift,    T::BLOCKS,  MAX_PIECES,        T::HANDS_OVER && !overlaps_launches()};
 }
 
 } // namespace gqa

@@ -27,6 +27,8 @@ struct Tiling : Rows<COLUMNS, ROWS, WARPS_ * WARP_SIZE, WARPS_ / GROUPS> {
     static constexpr int SLOT_ROWS = APART ? TILE : STRIDE;
     static constexpr int ROW_BYTES = FP8 ? COLUMNS : 2 * COLUMNS;
     static constexpr int BLOCKS = PROMPT ? 1 : 2; // that fit on an SM
+    // See shares.cuh. More query rows leave no registers for it.
+    static constexpr bool HANDS_OVER = ROWS <= 16;
     // With eight rows, as many merge blocks fit beside them, where those can start early.
     static constexpr int BLOCK_REGISTERS =
         65536 / BLOCKS - (ROWS == 8 && HAS_BULK_COPIES ? FEW_MERGE_REGISTERS : 0);

@@ -45,7 +45,9 @@ template <int SLOTS> struct RingBarriers {
     }
 
     DEVICE Mbarrier &full_at(RingPlace place) { return full[place.slot]; }
-    DEVICE void wait_until_empty(RingPlace place) { empty[place.slot].wait(place.parity ^ 1); }
+    DEVICE void wait_until_empty(RingPlace place) {
+        empty[place.slot].wait_patiently(place.parity ^ 1);
+    }
     DEVICE void wait_until_full(RingPlace place) { full[place.slot].wait(place.parity); }
 
     // One arrival for the warp. Its loads from the slot must have ended, or the next bulk copy can

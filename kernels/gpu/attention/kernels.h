@@ -20,6 +20,7 @@ struct AttentionKernel {
     int threads, shared_bytes;
     int block_rows, unit_shift; // see Split
     int blocks_per_processor = 1, most_teams = MAX_PIECES;
+    bool hands_over = false; // its shares, unless its pieces are fixed; see shares.cuh
 };
 using Kernels = std::array<AttentionKernel, 5>;
 

@@ -8,13 +8,13 @@
 // the columns. The order of the additions depends on nothing but the pass and the two kernels.
 #include "kernels/gpu/attention/kernels.h"
 #include "kernels/gpu/attention/results.cuh"
+#include "kernels/gpu/attention/shares.cuh"
 
 namespace attention {
 namespace {
 
 // ---- Zeros ----
 
-DEVICE int block_number() { return this_team() * gridDim.x + this_member(); }
 DEVICE int block_count() { return gridDim.x * gridDim.y; }
 
 // The calling warp is one of `warps` that write the queries from `first` to before `end`.
@@ -87,42 +87,6 @@ DEVICE void zero_offenders(const Params &p) {
 
 // ---- Merging ----
 
-// What a block merges for one of its pieces.
-struct Share {
-    int pieces;            // of the pass
-    uint32_t first, start; // piece 0's partials, and piece i's at start + i * step
-    uint32_t step;
-    int first_row;
-    int begin, end; // chunks of eight columns, counted along the block's query rows
-};
-
-DEVICE Share share_of(const Params &p, const Piece &piece, uint32_t total) {
-    const uint32_t units = units_in(p, piece.length);
-    Share share;
-    int number;
-    if (p.split.piece_limit > 0) {
-        const uint32_t size = fixed_piece_units(p, units);
-        share.pieces = (units + size - 1) / size;
-        number = units_in(p, piece.begin) / size;
-        share.first = share.start = fixed_partial(p, 0, piece.first_row);
-        share.step = fixed_partial(p, 1, 0);
-    } else {
-        // The bounds matter only if the lengths changed while the schedule read them.
-        const int first_team = min(team_holding(p, total, piece.pass_start), this_team());
-        const int last_team = team_holding(p, total, piece.pass_start + units - 1);
-        share.pieces = min(max(last_team, this_team()), p.split.teams - 1) - first_team + 1;
-        number = this_team() - first_team;
-        share.first = balanced_partial(p, first_team, true);
-        share.start = balanced_partial(p, first_team, false);
-        share.step = balanced_partial(p, first_team + 1, false) - share.start;
-    }
-    share.first_row = piece.first_row;
-    const int chunks = piece.rows * (p.shape.value_columns / 8);
-    share.begin = chunks * number / share.pieces;
-    share.end = chunks * (number + 1) / share.pieces;
-    return share;
-}
-
 // Finding the shares first leaves nothing between their merges.
 struct Shares {
     static constexpr int MOST = 32;
@@ -134,6 +98,12 @@ struct Shares {
         Piece piece;
         for (count = 0; count < MOST && cursor.next(p, piece);)
             if (!piece.whole) of[count++] = share_of(p, piece, total);
+    }
+
+    // By all threads, with a barrier after it.
+    DEVICE void take(const Handover &handover) {
+        if (this_thread() < 2) of[this_thread()] = handover.of[this_thread()];
+        if (this_thread() == 0) count = 2;
     }
 };
 
@@ -348,20 +318,32 @@ __global__ void __launch_bounds__(thread_limit(COLUMNS), 1)
     __shared__ Schedule<COLUMNS == MLA_VALUE ? MERGE_THREADS : FEW_MERGE_THREADS> schedule;
     __shared__ Shares shares;
     start_next_grid();
-    schedule.open(p);
-    zero_idle_queries(p, schedule.bad_call);
+    const Handover *handover = own_handover(p);
+    if (handover) {
+        const int bad_call = handover->bad_call, has_idle_queries = handover->has_idle_queries;
+        shares.take(*handover);
+        __syncthreads();
+        if (has_idle_queries) zero_idle_queries(p, bad_call);
+    } else {
+        schedule.open(p);
+        zero_idle_queries(p, schedule.bad_call);
+    }
     Twin twin;
     do {
         Cursor cursor(schedule);
         for (int count = Shares::MOST; count == Shares::MOST;) {
-            if (this_thread() == 0) shares.collect(p, cursor, schedule.total);
-            __syncthreads();
+            if (!handover) {
+                if (this_thread() == 0) shares.collect(p, cursor, schedule.total);
+                __syncthreads();
+            }
 #pragma unroll 1
-            for (int i = 0; i < shares.count; i++) merge<COLUMNS, MEETS>(p, shares.of[i], twin);
+            for (int i = 0; i < shares.count; i++)
+                if (!handover || shares.of[i].pieces > 0)
+                    merge<COLUMNS, MEETS>(p, shares.of[i], twin);
             count = shares.count;
             if (count == Shares::MOST) __syncthreads();
         }
-    } while (schedule.next_window(p));
+    } while (!handover && schedule.next_window(p));
     twin.await(p);
     if (twin.mark == OFFENDS) zero_offenders(p);
 }

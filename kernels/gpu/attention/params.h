@@ -68,6 +68,8 @@ struct Stretch {
     int64_t span, step;
 };
 
+struct Handover;
+
 struct Params : attention_args {
     Split split;
     Divisor by_page_size, by_heads, by_teams, by_team_rows;
@@ -78,6 +80,7 @@ struct Params : attention_args {
     Offenders *offenders;
     uint64_t *offends; // [batch]
     uint64_t *fault;
+    Handover *handovers; // for each block, or null; see shares.cuh
 };
 
 } // namespace attention

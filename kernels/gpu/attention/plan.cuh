@@ -5,6 +5,7 @@
 #define DECODED_KERNELS_GPU_ATTENTION_PLAN_CUH
 
 #include "kernels/gpu/attention/kernels.h"
+#include "kernels/gpu/attention/shares.cuh"
 #include "kernels/gpu/quantize_fp8.cuh"
 #include "kernels/gpu/untyped_fp8.h"
 
@@ -26,7 +27,7 @@ struct Choice {
     bool quantizes_q;
     quantize_fp8::Choice quantizer;
     // Offsets in the workspace, which begins with the quantizer's.
-    uint64_t offenders, offends, partials, q_scale, q;
+    uint64_t offenders, offends, handovers, partials, q_scale, q;
 };
 
 // The query rows that usually share their cache rows.
@@ -138,13 +139,15 @@ dcd_code finish_plan(const device_info *device, const attention_shape &shape, Ch
     TRY(refuse_untyped_fp8(device, shape.untyped_fp8, error));
     for (const bool meets : {false, can_meet(shape.value_columns)})
         TRY(prepare_kernel(merge_kernel(shape.value_columns, meets), device, error));
-    uint64_t partials = 0;
+    uint64_t partials = 0, handovers = 0;
     for (size_t i = 0; i <= others.size(); i++) {
         const AttentionKernel &kernel = i < others.size() ? others[i] : choice.attention;
         if (!kernel.kernel) continue;
         TRY(prepare_kernel(kernel.kernel, device, error));
         const Split split = choose_split(shape, kernel, device->processors);
         partials = std::max(partials, count_partials(shape, split));
+        if (kernel.hands_over)
+            handovers = std::max<uint64_t>(handovers, split.teams * split.members);
     }
     choice.processors = device->processors;
     choice.shared_bytes = device->shared_bytes;
@@ -152,6 +155,7 @@ dcd_code finish_plan(const device_info *device, const attention_shape &shape, Ch
     if (choice.quantizes_q) TRY(plan_quantizer(device, shape, plan, &choice, error));
     choice.offenders = reserve(plan, sizeof(Offenders));
     choice.offends = reserve(plan, shape.batch * sizeof OFFENDS);
+    choice.handovers = reserve(plan, handovers * sizeof(Handover));
     const uint64_t groups = shape.value_columns / PARTIAL_GROUP;
     const uint64_t partial_bytes =
         2 * shape.value_columns + divide_up<uint64_t>(groups * sizeof(PartialGroup), 16) * 16;
@@ -202,6 +206,8 @@ Params make_params(const Choice &choice, const attention_args &args, const op_co
     p.offenders = reinterpret_cast<Offenders *>(workspace + choice.offenders);
     p.offends = reinterpret_cast<uint64_t *>(workspace + choice.offends);
     p.fault = context.fault;
+    if (choice.attention.hands_over && p.split.piece_limit == 0)
+        p.handovers = reinterpret_cast<Handover *>(workspace + choice.handovers);
     return p;
 }
 

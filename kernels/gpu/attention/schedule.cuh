@@ -28,19 +28,9 @@ constexpr int LANES = WARP_SIZE;
 // With a piece limit, no piece but a pass's last is shorter than this many cache rows.
 constexpr int SHORTEST_FIXED_PIECE = 256;
 
-// Read anew each time, or the compiler would hold it and all that follows from it in registers.
-DEVICE uint32_t this_thread() {
-#ifdef DECODED_HIP_LANGUAGE
-    return threadIdx.x;
-#else
-    uint32_t number;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
-    __builtin_assume(number < 1024);
-    return number;
-#endif
-}
 DEVICE int this_member() { return static_cast<int>(blockIdx.x); }
 DEVICE int this_team() { return static_cast<int>(blockIdx.y); }
+DEVICE int block_number() { return this_team() * gridDim.x + this_member(); }
 
 // Of this block's KV head, within a cache row.
 DEVICE int64_t kv_head_offset(const Params &p) {

@@ -205,8 +205,8 @@ template <class S> class Attention {
     static constexpr int RUNS = TILE / 4 / ROW_LANES;
     static constexpr bool SCALED = Format::SCALED;
     // These have no registers in which to keep their addresses.
-    static constexpr bool CRAMPED = TILE == 64 ? ROWS == 24 || SCALED || !HAS_WGMMA
-                                               : !Format::WIDENED && ROWS == (HAS_WGMMA ? 8 : 24);
+    static constexpr bool CRAMPED =
+        TILE == 64 ? ROWS == 24 || SCALED : !Format::WIDENED && ROWS == (HAS_WGMMA ? 8 : 24);
     // Weights are 2^BOOST too large, which keeps small ones normal in f16 and cancels in the end.
     static constexpr int BOOST = IS_BF16<Half> ? 0 : 8;
     // `top` goes this far above a new largest score, so that it seldom moves.
@@ -274,7 +274,7 @@ template <class S> class Attention {
 
     DEVICE void score(uint32_t rows) {
         constexpr int TOKENS = TILE * GROUP_WARPS / S::WARPS,
-                      SIXTEENS = TOKENS > 16 && HAS_WGMMA ? 2 : 1;
+                      SIXTEENS = TOKENS > 16 && (HAS_WGMMA || !CRAMPED) ? 2 : 1;
         const int own = S::WARPS > GROUP_WARPS ? at.warp / 4 * TOKENS : 0;
 #pragma unroll
         for (int first = 0; first < TOKENS; first += 16 * SIXTEENS) {
@@ -434,7 +434,7 @@ DEVICE bool attend_pieces(const Params &p, S &s, Turn<2> &mail, Turn<S::STAGES> 
         mail.advance();
         if (closes) break;
     }
-    Guess<NARROW_WINDOW>::wait();
+    Guess<S::WINDOW>::wait();
     return s.guess_held();
 }
 
@@ -458,7 +458,7 @@ __global__ void __maxnreg__(Registers<S>::LAUNCH) mla_narrow(const __grid_consta
     only_if<HAS_WGMMA ? !std::is_same_v<typename S::Format, Mxfp4Rows> : IS_COMPACT<S>>();
     extern __shared__ __align__(128) char memory[];
     S &s = *reinterpret_cast<S *>(memory);
-    const bool guessed = Guess<NARROW_WINDOW>(p).pending();
+    const bool guessed = Guess<S::WINDOW>(p).pending();
     if (threadIdx.x == 3 * WARP_SIZE) s.init_barriers(guessed && !p.settled);
     if (lane_read(threadIdx.x / WARP_SIZE, 0) < S::WARPS) {
         grow_registers<Registers<S>::COMPUTE>();
@@ -469,11 +469,13 @@ __global__ void __maxnreg__(Registers<S>::LAUNCH) mla_narrow(const __grid_consta
     }
 }
 
-template <class Format, int ROWS, int WARPS, int TILE, int STAGES> AttentionKernel describe() {
-    using S = NarrowShared<Format, ROWS, WARPS, TILE, STAGES>;
+template <class Format, int ROWS, int WARPS, int TILE, int STAGES, int WINDOW = 256>
+AttentionKernel describe() {
+    using S = NarrowShared<Format, ROWS, WARPS, TILE, STAGES, WINDOW>;
     if (!cuda_chip.wgmma && !IS_COMPACT<S>) return {};
-    return {mla_narrow<S>,      (WARPS + GROUP_WARPS) * WARP_SIZE, sizeof(S), ROWS,
-            TILE == 32 ? 5 : 6, WARPS == GROUP_WARPS ? 2 : 1};
+    return {
+        mla_narrow<S>,      (WARPS + GROUP_WARPS) * WARP_SIZE, sizeof(S),  ROWS,
+        TILE == 32 ? 5 : 6, WARPS == GROUP_WARPS ? 2 : 1,      MAX_PIECES, !overlaps_launches()};
 }
 
 // Rows of 16-bit values need too few instructions to gain by a second block.
@@ -484,8 +486,12 @@ template <class Half, class Format = Plain<Half>> Kernels for_16_bits() {
 
 template <class Format, int SHORT_STAGES> Kernels for_e4m3() {
     Kernels kernels = {};
-    kernels[NARROW_16] = cuda_chip.wgmma ? describe<Format, 16, 8, 64, 2>()
-                                         : describe<Format, 16, 8, 32, SHORT_STAGES>();
+    if (cuda_chip.wgmma)
+        kernels[NARROW_16] = describe<Format, 16, 8, 64, 2>();
+    else if constexpr (Format::SCALED)
+        kernels[NARROW_16] = describe<Format, 16, 8, 32, SHORT_STAGES>();
+    else // long tiles are worth more than a wide window
+        kernels[NARROW_16] = describe<Format, 16, 8, 64, 2, 96>();
     kernels[NARROW_PAIR] = describe<Format, 16, 4, 64, 2>();
     if constexpr (!Format::SCALED) {
         kernels[NARROW_8] = describe<Format, 8, 8, 32, SHORT_STAGES>();

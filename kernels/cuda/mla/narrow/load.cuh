@@ -18,8 +18,6 @@
 
 namespace mla {
 
-constexpr int NARROW_WINDOW = 2 * GROUP_THREADS;
-
 // A place in a ring, in one register.
 template <int SLOTS> struct Turn {
     uint32_t count = 0; // of two laps
@@ -29,11 +27,13 @@ template <int SLOTS> struct Turn {
     DEVICE void advance() { count = (count + 1) % (2 * SLOTS); }
 };
 
-// For a block of ROWS query rows and WARPS computing warps, and stages of TILE cache rows.
-template <class CacheFormat, int ROWS_, int WARPS_, int TILE_, int STAGES_>
+// For a block of ROWS query rows and WARPS computing warps, and stages of TILE cache rows. The
+// schedule has a WINDOW of requests.
+template <class CacheFormat, int ROWS_, int WARPS_, int TILE_, int STAGES_, int WINDOW_>
 struct alignas(128) NarrowShared {
     using Format = CacheFormat;
     static constexpr int ROWS = ROWS_, WARPS = WARPS_, TILE = TILE_, STAGES = STAGES_;
+    static constexpr int WINDOW = WINDOW_;
     using Present = std::conditional_t<TILE == 64, uint16_t, uint8_t>;
 
     char stages[STAGES][TILE][Format::PITCH];
@@ -50,7 +50,7 @@ struct alignas(128) NarrowShared {
     RingBarriers<2> mail;
     Mbarrier checked; // the guess, so that `wrong` may be read
     bool wrong;
-    Schedule<NARROW_WINDOW> schedule;
+    Schedule<WINDOW> schedule;
 
     DEVICE bool guess_held() {
         checked.wait(0);
@@ -76,14 +76,19 @@ template <class S> class Loader {
             checkable = s.schedule.open(p, s.schedule.own_bounds(p));
             wrong = false;
             if (Place().thread == 0) s.wrong = false;
+            open_handover(p);
             do {
                 Piece piece;
-                for (Cursor cursor(s.schedule); !wrong && cursor.next(p, piece);)
-                    load(announce(piece));
+                for (Cursor cursor(s.schedule); !wrong && cursor.next(p, piece);) {
+                    const Piece &kept = announce(piece);
+                    load(kept);
+                    hand_over(p, kept, s.schedule.total);
+                }
                 announce({});
-                if (guessed) Guess<NARROW_WINDOW>::wait(), check(false);
+                if (guessed) Guess<S::WINDOW>::wait(), check(false);
             } while (!wrong && s.schedule.template next_window<(S::WARPS < 8)>(p));
         } while (wrong);
+        close_handover(p, s.schedule);
         finish_runs();
     }
 
