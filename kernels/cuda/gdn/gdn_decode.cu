@@ -8,15 +8,16 @@ namespace {
 
 struct Choice {
     void (*kernel)(Decode);
-    unsigned cluster, threads;
+    unsigned split, threads;
 };
 
-template <class T> Choice choice_of() { return {decode<T>, T::CLUSTER, T::THREADS}; }
+template <class T> Choice choice_of() { return {decode<T>, T::SPLIT, T::THREADS}; }
 
 template <class State> Choice choose(const device_info &device, const gdn_decode_shape &shape) {
     const int heads = shape.batch * shape.value_heads;
-    if (has_clusters() && 2 * heads <= device.processors)
-        return choice_of<Tiling<State, 8, 4, 8, 1, true, 8>>();
+    if (2 * heads <= device.processors)
+        return has_clusters() ? choice_of<Tiling<State, 8, 4, 8, 1, true, 8>>()
+                              : choice_of<Tiling<State, 4, 8, 8, 1, true, 2, true>>();
     if (heads <= 2 * device.processors) return choice_of<Tiling<State, 1, 8, 8, 2, true, 2>>();
     if (!has_clusters()) return choice_of<Tiling<State, 1, 8, 16, 2, false, 2>>();
     if constexpr (sizeof(State) == 4)
@@ -38,7 +39,10 @@ dcd_code plan(const device_info *device, const op_shape *all, op_plan *plan, dcd
                                                          : choose<bf16>(*device, shape);
     store_choice(plan, choice);
     TRY(prepare_kernel(choice.kernel, device, error, NEEDS_L1));
-    return plan_batch(device, shape.batch, plan, error);
+    TRY(plan_batch(device, shape.batch, plan, error));
+    if (choice.split > 1 && !has_clusters()) // so small a batch has no verdict
+        plan->workspace_bytes = sizeof(Mailbox) * shape.batch * shape.value_heads * shape.width;
+    return DCD_OK;
 }
 
 dcd_code launch(const op_plan *plan, const op_args *all, const op_context *context,
@@ -48,11 +52,13 @@ dcd_code launch(const op_plan *plan, const op_args *all, const op_context *conte
     if (!suits(shape)) return portable_gdn_decode.launch(plan, all, context, error);
     Decode call;
     TRY(start_decode(args, context, context->workspace, &call, error));
+    call.mailboxes = static_cast<Mailbox *>(context->workspace);
     const Choice choice = load_choice<Choice>(plan);
-    const dim3 grid(shape.value_heads / shape.key_heads * choice.cluster, shape.key_heads,
+    const dim3 grid(shape.value_heads / shape.key_heads * choice.split, shape.key_heads,
                     shape.batch);
-    return launch_kernel(choice.kernel, {grid, choice.threads, 0, choice.cluster, true},
-                         context->stream, error, call);
+    const unsigned cluster = has_clusters() ? choice.split : 1;
+    return launch_kernel(choice.kernel, {grid, choice.threads, 0, cluster, true}, context->stream,
+                         error, call);
 }
 
 } // namespace

@@ -3,7 +3,8 @@
 //
 // One (request, value head) is a 128 x 128 state whose rows are independent. Who holds what:
 //
-//   cluster  CLUSTER blocks share the head; block `rank` takes 128 / CLUSTER consecutive rows.
+//   block    SPLIT blocks share the head, as a cluster where the chip has those. Block `rank` takes
+//            128 / SPLIT consecutive rows.
 //   row      LANES neighbouring lanes; lane l holds the row's 16-byte vectors l, l + LANES, ...
 //   thread   rows tid / LANES, + threads / LANES, ... It issues all their loads at once, and takes
 //            GROUP of them at a time through all tokens in fp32, storing after each token.
@@ -12,48 +13,14 @@
 //
 // Each warp reads the indices for itself, to start its loads early, and may see other values than
 // its neighbour if a client changes them. So all stores follow warp 0's reading, and a block
-// runs only the tokens that all its warps saw. Block 0 writes only those that all blocks ran. What
+// runs only the tokens that all its warps saw. Block 0 takes no row that was not sent. What
 // an earlier kernel left in registers or shared memory thus reaches no tensor.
 #ifndef DECODED_KERNELS_CUDA_GDN_KERNEL_CUH
 #define DECODED_KERNELS_CUDA_GDN_KERNEL_CUH
 
-#include "kernels/gpu/gdn/head.cuh"
+#include "kernels/cuda/gdn/outputs.cuh"
 
 namespace gdn::slots {
-
-constexpr int MOST_TOKENS = 8;
-
-template <class State, int CLUSTER_, int WARPS_, int LANES_, int GROUP_, bool STREAMING_,
-          int BLOCKS_PER_SM_>
-struct Tiling {
-    static constexpr int CLUSTER = CLUSTER_, WARPS = WARPS_, LANES = LANES_, GROUP = GROUP_;
-    static constexpr int BLOCKS_PER_SM = BLOCKS_PER_SM_;
-    static constexpr bool STREAMING = STREAMING_; // the state is marked for early eviction
-    static constexpr bool F32 = sizeof(State) == 4;
-    using Stored = State;
-
-    static constexpr int THREADS = WARPS * WARP_SIZE;
-    static constexpr int BLOCK_ROWS = GDN_HEAD / CLUSTER;
-    static constexpr int ROW_STEP = THREADS / LANES, ROWS = BLOCK_ROWS / ROW_STEP;
-    // A thread's part of a row: as 16-byte vectors in memory, and as quads of four floats.
-    static constexpr int VECTORS = GDN_HEAD * sizeof(State) / 16 / LANES;
-    static constexpr int QUADS = GDN_HEAD / 4 / LANES;
-    static constexpr int WARP_TOKENS = divide_up<int>(MOST_TOKENS, WARPS);
-    static_assert(ROWS >= GROUP && ROWS % GROUP == 0 && VECTORS >= 1);
-
-    // Where quad `quad` of q or k lies in shared memory. A bf16 vector is two quads, which lie
-    // apart so that neighbouring lanes read neighbouring banks.
-    static DEVICE int place_of(int quad) { return F32 ? quad : quad / 2 + quad % 2 * 16; }
-    // The same for a thread's own j-th quad.
-    static DEVICE int own_place(int j) {
-        return (F32 ? j * LANES : j / 2 * LANES + j % 2 * 16) + threadIdx.x % LANES;
-    }
-};
-
-struct Head {
-    int key, value;
-    int rank; // of this block in the cluster
-};
 
 // ---- Four values ----
 
@@ -80,23 +47,6 @@ DEVICE float4 add_scaled(float4 base, float s, float4 v) {
 }
 
 // ---- Tokens ----
-
-struct alignas(16) Token {
-    float4 q[WARP_SIZE], k[WARP_SIZE]; // normalised; see place_of
-    float v[GDN_HEAD];
-    float4 gain[WARP_SIZE]; // norm_weight * activation(gate); in block 0
-    float o[GDN_HEAD];      // in block 0
-    float decay, beta, k_dot_q;
-    int destination;
-};
-
-struct Shared {
-    Token tokens[MOST_TOKENS];
-    int first; // of the tokens to run
-    alignas(16) int warp_counts[8];
-    alignas(16) float block_counts[8]; // in block 0
-    Mbarrier outputs_arrived;
-};
 
 // What all tokens of a head have in common, as a lane loaded it.
 struct HeadInputs {
@@ -180,58 +130,6 @@ DEVICE uint2 finish_token(const Decode &call, const Token &token) {
     const float mean_square = lane_sum<WARP_SIZE>(dot(o, o)) / GDN_HEAD;
     return narrow(times(times(o, rsqrtf(mean_square + call.norm_eps)), token.gain[lane]));
 }
-
-template <int COUNT, class Number> DEVICE Number least(const Number (&numbers)[8]) {
-    static_assert(COUNT <= 8);
-    Number found = numbers[0];
-#pragma unroll
-    for (int i = 1; i < COUNT; i++) found = min(found, numbers[i]);
-    return found;
-}
-
-// Brings the rows of o to block 0. Unlike a cluster barrier, st.async and its mbarrier do not wait
-// for the stores of the state.
-template <class T> struct Outputs {
-    Shared &shared;
-
-    DEVICE void open() const {
-        if constexpr (T::CLUSTER > 1) {
-            if (threadIdx.x == 0) {
-                shared.outputs_arrived.init(T::CLUSTER);
-                fence_mbarrier_init();
-            }
-            cluster_arrive_relaxed();
-        }
-    }
-    DEVICE void announce(int rank, int tokens) const {
-        if constexpr (T::CLUSTER > 1) {
-            cluster_wait();
-            if (threadIdx.x != 0) return;
-            const uint32_t arrived = address_in_block(&shared.outputs_arrived, 0);
-            arrive_expecting_in_block(arrived, (tokens * T::BLOCK_ROWS + 1) * sizeof(float));
-            store_async(address_in_block(&shared.block_counts[rank], 0), tokens, arrived);
-        }
-    }
-    DEVICE void send(Token &token, int row, float o) const {
-        if constexpr (T::CLUSTER > 1)
-            store_async(address_in_block(&token.o[row], 0), o,
-                        address_in_block(&shared.outputs_arrived, 0));
-        else
-            token.o[row] = o;
-    }
-    // Every thread of block 0 calls this, and learns how many of its `tokens` have all their rows.
-    // Warp 0 always waits, to outlive the others' stores.
-    DEVICE int await(int tokens) const {
-        if constexpr (T::CLUSTER == 1) {
-            __syncthreads();
-            return tokens;
-        } else {
-            if (static_cast<int>(threadIdx.x / WARP_SIZE) >= max(tokens, 1)) return 0;
-            shared.outputs_arrived.wait(0);
-            return static_cast<int>(least<T::CLUSTER>(shared.block_counts));
-        }
-    }
-};
 
 // ---- The state ----
 
@@ -349,15 +247,6 @@ template <class T> struct Rows {
     }
 };
 
-// Calls visit(i, t) for this warp's i-th token, which is the request's t-th.
-template <class T, class Visit> DEVICE void for_each_own_token(int count, Visit visit) {
-#pragma unroll
-    for (int i = 0; i < T::WARP_TOKENS; i++) {
-        const int t = threadIdx.x / WARP_SIZE + i * T::WARPS;
-        if (t < count) visit(i, t);
-    }
-}
-
 // One warp's rare work. It reads the indices again, which keeps them out of the others' registers.
 DEVICE void finish_idle_tokens(const Decode &call, const Head &head, bool bad_cu_seqlens) {
     const int index = blockIdx.z;
@@ -369,7 +258,7 @@ DEVICE void finish_idle_tokens(const Decode &call, const Head &head, bool bad_cu
     });
 }
 
-// Grid: (CLUSTER * HV / H, H, requests).
+// Grid: (SPLIT * HV / H, H, requests).
 template <class T>
 __global__ void __launch_bounds__(T::THREADS, blocks_per_sm(T::BLOCKS_PER_SM,
                                                             divide_up(3 * T::BLOCKS_PER_SM, 4)))
@@ -378,9 +267,9 @@ __global__ void __launch_bounds__(T::THREADS, blocks_per_sm(T::BLOCKS_PER_SM,
     const int index = blockIdx.z;
     const Head head = {
         static_cast<int>(blockIdx.y),
-        static_cast<int>(blockIdx.y * (gridDim.x / T::CLUSTER) + blockIdx.x / T::CLUSTER),
-        static_cast<int>(blockIdx.x % T::CLUSTER)};
-    const Outputs<T> outputs = {shared};
+        static_cast<int>(blockIdx.y * (gridDim.x / T::SPLIT) + blockIdx.x / T::SPLIT),
+        static_cast<int>(T::MAILS ? T::SPLIT - 1 - blockIdx.x % T::SPLIT : blockIdx.x % T::SPLIT)};
+    const Outputs<T> outputs(call, head, shared);
 
     outputs.open();
     if (!call.early.weights) wait_for_previous_grid();

@@ -12,6 +12,7 @@
 
 namespace gdn {
 
+struct Mailbox;
 struct Mixers;
 
 struct Decode {
@@ -26,6 +27,7 @@ struct Decode {
     uint32_t *readers;     // for each request and key head; see tokens.cuh
     Mixers *mixers;        // see prompts.cuh
     operand convolved;     // a prompt's qkv, after the convolution if there is one
+    Mailbox *mailboxes; // for each request, value head and token; see kernels/cuda/gdn/mailbox.cuh
 };
 
 // Fills all before `longest`. `verdict` is in the workspace.
@@ -93,6 +95,7 @@ struct Head {
 struct Decay {
     RawFloat a_log, dt_bias;
 
+    Decay() = default;
     DEVICE explicit Decay(const Head &head)
         : a_log(RawFloat::load(head.call.a_log.dtype, head.call.a_log.data, head.value)),
           dt_bias(RawFloat::load(head.call.dt_bias.dtype, head.call.dt_bias.data, head.value)) {}

@@ -4,7 +4,8 @@
 // v, and at the end writes that of the output.
 //
 // Where the program allows, all but the token's own inputs is loaded while the previous kernel
-// still runs. A log is replayed as tokens without output, and left empty.
+// still runs. On chips where nothing can be, the state is asked for first and all else meanwhile. A
+// log is replayed as tokens without output, and left empty.
 //
 // The value heads of a key head all read its q and k in the convolution's state, and the last of
 // them to have done so writes them back.
@@ -54,7 +55,7 @@ struct Places {
         }
         first += own_channel();
         second += own_channel();
-        pin(first), pin(second), pin(a), pin(b);
+        if (MAY_START_EARLY) pin(first), pin(second), pin(a), pin(b);
     }
 
     DEVICE Inputs load() const {
@@ -173,11 +174,15 @@ __global__ void __launch_bounds__(ROW_THREADS, SPLIT > 1 ? blocks_per_sm(4, 2) :
     start_next_grid();
     exchange.open();
     if (!call.early.weights) wait_for_previous_grid();
-    const Decay decay(head);
-    const RawFloat weight =
-        RawFloat::load(call.norm_weight.dtype, call.norm_weight.data, own_channel());
+    Decay decay;
+    RawFloat weight;
     Convolution convolution;
-    if (convolves) convolution.load_filters(head);
+    const auto load_weights = [&] {
+        decay = Decay(head);
+        weight = RawFloat::load(call.norm_weight.dtype, call.norm_weight.data, own_channel());
+        if (convolves) convolution.load_filters(head);
+    };
+    if (MAY_START_EARLY) load_weights();
 
     if (!call.early.state) wait_for_previous_grid();
     Task &task = agree_on_task(call.batch, index);
@@ -185,6 +190,11 @@ __global__ void __launch_bounds__(ROW_THREADS, SPLIT > 1 ? blocks_per_sm(4, 2) :
     const LogLength length(head, request);
     Rows<F32, ROWS> rows(blockIdx.x % SPLIT * ROWS * ROW_STEP);
     if (request.live) rows.load(head, request.source);
+    Inputs next;
+    if (!MAY_START_EARLY) {
+        if (request.live) next = Places(head, request, 0, 0).load();
+        load_weights();
+    }
     if (request.live && convolves) convolution.start(head, request.source);
     const int entries = length.share(head, index, task);
     const int count = request.count > call.longest ? 0 : request.count;
@@ -196,7 +206,7 @@ __global__ void __launch_bounds__(ROW_THREADS, SPLIT > 1 ? blocks_per_sm(4, 2) :
     wait_for_previous_grid();
     readers.arrive();
     if (live) {
-        Inputs next = places.load();
+        if (MAY_START_EARLY || entries > 0) next = places.load();
         rows.widen(head);
 #pragma unroll 1
         for (int t = -entries; t < count; t++) {
