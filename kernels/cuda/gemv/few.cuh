@@ -71,7 +71,7 @@ template <class Panel, class Filler>
 DEVICE void feed_weights(const Job &job, Panel panel, Filler filler) {
     const Cut &cut = job.cut;
     const int strip_rows = job.y.tile_columns() << cut.tile_shift();
-    int filled = job.early ? 0 : MAX_SLOTS;
+    int filled = MAY_START_EARLY && job.early ? 0 : MAX_SLOTS;
     if (!job.early) await_inputs(job);
 #pragma unroll 1
     for (; !panel.done(); panel.advance())

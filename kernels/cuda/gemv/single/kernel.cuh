@@ -114,10 +114,11 @@ DEVICE void multiply_share(const Job &job, const route_args &route, uint32_t blo
     const Share share(job, block);
     Cells<FORMAT, NVFP4_X, SUMMED> cells(job, share, shared, warp);
     int matrix = SUMMED ? -1 : share.l;
-    if constexpr (SUMMED || START == Start::EARLY) {
+    const auto fill_early = [&] {
         cells.aim(SUMMED && lane < job.picks.count ? picked_matrix(job.picks, lane) : matrix);
-        cells.fill(0, job.layout.stages, !SUMMED);
-    }
+        cells.fill(0, job.layout.stages, MAY_START_EARLY && !SUMMED);
+    };
+    if constexpr (MAY_START_EARLY && (SUMMED || START == Start::EARLY)) fill_early();
     Token<FORMAT, NVFP4_X, !SUMMED> token(job, share.l, shared_address(shared));
     Finisher finisher(job, share);
     const auto take_factors = [&] {
@@ -160,8 +161,14 @@ DEVICE void multiply_share(const Job &job, const route_args &route, uint32_t blo
         fill_late();
     } else {
         token.load_norm();
-        take_factors();
-        wait_and_load();
+        if constexpr (MAY_START_EARLY) {
+            take_factors();
+            wait_and_load();
+        } else { // x is there already, and behind the weights it would come a microsecond later
+            wait_and_load();
+            fill_early();
+            take_factors();
+        }
         token.store(control);
         __syncthreads();
     }
