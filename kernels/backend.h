@@ -56,7 +56,8 @@ typedef struct op_plan {
      * after its wait for the previous kernel, and finds anything there, except in the first
      * `zeroed_bytes` (for counters). It finds zeros in those and leaves zeros, whatever its indices
      * hold. Unless they are the whole, they are a multiple of 256. They cost a call in the user's
-     * own process a memset. */
+     * own process a launch. A kernel that needs no counter may leave itself notes elsewhere under a
+     * mark of NaNs that no arithmetic makes, which it wipes again. */
     uint64_t workspace_bytes, zeroed_bytes;
     uint64_t choice[PLAN_CHOICE_BYTES / 8]; /* the back end's own; plain data */
 } op_plan;
@@ -128,6 +129,9 @@ typedef struct backend {
     dcd_code (*copy_spans)(backend_stream *stream, const copy_span *spans, int count,
                            dcd_error *error);
     dcd_code (*zero)(backend_stream *stream, void *dst, uint64_t bytes, dcd_error *error);
+    /* The same for a plan's `zeroed_bytes`. It is a kernel like an op's, so the kernel after it may
+     * start as early as it would without it, and must wait before it touches them. */
+    dcd_code (*zero_counters)(backend_stream *stream, void *dst, uint64_t bytes, dcd_error *error);
     /* Stores `value` at the `device` address of host memory, once the host can see all that
      * earlier work on the stream wrote. */
     dcd_code (*signal)(backend_stream *stream, uint32_t *flag, uint32_t value, dcd_error *error);

@@ -155,6 +155,7 @@ const backend cpu_backend = {
     .copy = cpu_copy,
     .copy_spans = cpu_copy_spans,
     .zero = cpu_zero,
+    .zero_counters = cpu_zero,
     .signal = cpu_signal,
     .stamp = cpu_stamp,
     .capture_begin = cpu_capture_begin,

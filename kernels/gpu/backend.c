@@ -56,6 +56,7 @@ static backend table = {
     .copy = gpu_copy,
     .copy_spans = gpu_copy_spans,
     .zero = gpu_zero,
+    .zero_counters = gpu_zero_counters,
     .signal = gpu_signal,
     .stamp = gpu_stamp,
     .capture_begin = gpu_capture_begin,

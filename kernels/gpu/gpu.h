@@ -40,6 +40,7 @@ dcd_code gpu_copy(backend_stream *stream, void *dst, const void *src, uint64_t b
 dcd_code gpu_copy_spans(backend_stream *stream, const copy_span *spans, int count,
                         dcd_error *error);
 dcd_code gpu_zero(backend_stream *stream, void *dst, uint64_t bytes, dcd_error *error);
+dcd_code gpu_zero_counters(backend_stream *stream, void *dst, uint64_t bytes, dcd_error *error);
 dcd_code gpu_signal(backend_stream *stream, uint32_t *flag, uint32_t value, dcd_error *error);
 dcd_code gpu_stamp(backend_stream *stream, uint64_t *time, dcd_error *error);
 dcd_code gpu_capture_begin(backend_stream *stream, dcd_error *error);

@@ -73,6 +73,7 @@ extern const gpu_runtime vendor_runtime;
 dcd_code gpu_prepare_stream_kernels(const device_info *device, dcd_error *error);
 dcd_code gpu_launch_copy_spans(backend_stream *stream, const copy_span *spans, int count,
                                dcd_error *error);
+dcd_code gpu_launch_zero(backend_stream *stream, void *dst, uint64_t bytes, dcd_error *error);
 dcd_code gpu_launch_signal(backend_stream *stream, uint32_t *flag, uint32_t value,
                            dcd_error *error);
 dcd_code gpu_launch_stamp(backend_stream *stream, uint64_t *time, dcd_error *error);

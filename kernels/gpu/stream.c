@@ -64,6 +64,11 @@ dcd_code gpu_zero(backend_stream *stream, void *dst, uint64_t bytes, dcd_error *
     return gpu_check(vendor_runtime.zero(stream, dst, bytes), "zeroing memory", error);
 }
 
+dcd_code gpu_zero_counters(backend_stream *stream, void *dst, uint64_t bytes, dcd_error *error) {
+    TRY(gpu_enter(error));
+    return bytes ? gpu_launch_zero(stream, dst, bytes, error) : DCD_OK;
+}
+
 dcd_code gpu_signal(backend_stream *stream, uint32_t *flag, uint32_t value, dcd_error *error) {
     TRY(gpu_enter(error));
     return gpu_launch_signal(stream, flag, value, error);

@@ -1,4 +1,4 @@
-// The kernels behind a back end's copy_spans, signal and stamp.
+// The kernels behind a back end's copy_spans, zero_counters, signal and stamp.
 #include "kernels/gpu/platform.cuh"
 #include "kernels/gpu/runtime.h"
 
@@ -40,6 +40,14 @@ static __global__ void copy_spans(const __grid_constant__ Spans spans) {
     copy_units<uint8_t>(span, done);
 }
 
+// A memset would keep the kernels on both sides of it from overlapping, which costs 5 us.
+static __global__ void zero(uint8_t *dst, uint64_t bytes) {
+    start_next_grid();
+    wait_for_previous_grid();
+    for (uint64_t i = blockIdx.x * THREADS + threadIdx.x; i < bytes; i += gridDim.x * THREADS)
+        dst[i] = 0;
+}
+
 // It ends a job, and does not let the next job's kernels start early.
 static __global__ void signal(volatile uint32_t *flag, uint32_t value) {
     wait_for_previous_grid();
@@ -57,6 +65,7 @@ static __global__ void stamp(uint64_t *time) {
 
 dcd_code gpu_prepare_stream_kernels(const device_info *device, dcd_error *error) {
     TRY(prepare_kernel(stream_kernels::copy_spans, device, error));
+    TRY(prepare_kernel(stream_kernels::zero, device, error));
     TRY(prepare_kernel(stream_kernels::stamp, device, error));
     return prepare_kernel(stream_kernels::signal, device, error);
 }
@@ -74,6 +83,13 @@ dcd_code gpu_launch_copy_spans(backend_stream *stream, const copy_span *spans, i
     LaunchShape shape = {dim3(std::min(blocks, MAX_BLOCKS), count), THREADS};
     shape.dependent = true;
     return launch_kernel(copy_spans, shape, stream, error, all);
+}
+
+dcd_code gpu_launch_zero(backend_stream *stream, void *dst, uint64_t bytes, dcd_error *error) {
+    using namespace stream_kernels;
+    LaunchShape shape = {dim3(std::min(divide_up(bytes, THREADS), MAX_BLOCKS)), THREADS};
+    shape.dependent = true;
+    return launch_kernel(zero, shape, stream, error, static_cast<uint8_t *>(dst), bytes);
 }
 
 dcd_code gpu_launch_signal(backend_stream *stream, uint32_t *flag, uint32_t value,

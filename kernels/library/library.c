@@ -130,7 +130,8 @@ dcd_code dcd_kernels_workspace(dcd_kernels *kernels, const dcd_kernel_call *call
 
 static dcd_code enqueue(const backend *api, const planned_call *ready, dcd_error *error) {
     const op_plan *plan = &ready->plan;
-    TRY(api->zero(ready->context.stream, ready->context.workspace, plan->zeroed_bytes, error));
+    TRY(api->zero_counters(ready->context.stream, ready->context.workspace, plan->zeroed_bytes,
+                           error));
     return api->kernels[ready->checked.op]->launch(plan, &ready->checked.args, &ready->context,
                                                    error);
 }

@@ -154,6 +154,20 @@ static void many_requests(trial *t, gqa_sizes sizes) {
     check_gqa(t, (gqa_problem){sizes, {lengths, BATCH / 2}, LIST(8, 0, 9), .gated = true});
 }
 
+/* CUDA's kernels read 128 requests at a time, and must notice a last one with no rows. */
+static void whole_window(trial *t, gqa_sizes sizes) {
+    enum { WINDOW = 128 };
+    int32_t lengths[WINDOW + 1];
+    sizes.page_size = 64;
+    for (int batch = WINDOW; batch <= WINDOW + 1; batch++)
+        for (int last = 0; last <= 120; last += 120) {
+            note(t, "%d requests, the last of %d rows", batch, last);
+            for (int i = 0; i < batch; i++) lengths[i] = i + 1 < batch ? 1 + i * 37 % 70 : last;
+            const op_call call = build(t, (gqa_problem){sizes, {lengths, batch}});
+            if (check(t, &call) && batch > WINDOW && last) check_racing_indices(t, &call);
+        }
+}
+
 /* A few queries of each request, with a table as for short requests and as for long ones. */
 static void drafts(trial *t, gqa_sizes sizes, int rows, int page_size) {
     const int queries = rows / (sizes.heads / sizes.kv_heads);
@@ -199,6 +213,8 @@ static void one_format(trial *t, gqa_sizes sizes) {
     }
     if (begin(t, LARGE, "%s/rows_beyond_2_32_bytes", name.text)) far_pages(t, sizes);
     if (begin(t, LARGE, "%s/batch/300", name.text)) many_requests(t, sizes);
+    if (sizes.columns == 64 && begin(t, LARGE, "%s/batch/128_and_one_more", name.text))
+        whole_window(t, sizes);
 }
 
 SUITE(gqa_decode) {

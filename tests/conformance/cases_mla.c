@@ -186,6 +186,17 @@ static void own_choices(trial *t, kv_format format) {
     }
 }
 
+/* CUDA's kernels read 96 or 256 requests at a time, and must notice a last one with no rows. */
+static void whole_window(trial *t, kv_format format, int window) {
+    int32_t lengths[257];
+    for (int batch = window; batch <= window + 1; batch++)
+        for (int last = 0; last <= 150; last += 150) {
+            note(t, "%d requests, the last of %d rows", batch, last);
+            for (int i = 0; i < batch; i++) lengths[i] = i + 1 < batch ? 1 + i * 37 % 130 : last;
+            check_mla(t, (mla_problem){format, .lengths = {lengths, batch}, .own_choice = true});
+        }
+}
+
 static void large_shapes(trial *t, kv_format format) {
     const char *name = FORMAT_NAMES[format];
     own_choices(t, format);
@@ -200,6 +211,9 @@ static void large_shapes(trial *t, kv_format format) {
     if (begin(t, LARGE, "mla_decode/%s/batch/300", name))
         random_batch(t, (mla_problem){format, CSR, .heads = 8, .page_size = 16}, 300, 90);
     if (format != KV_FP8 && format != KV_BF16) return;
+    const int window = format == KV_FP8 ? 96 : 256;
+    if (begin(t, LARGE, "mla_decode/%s/batch/%d_and_one_more", name, window))
+        whole_window(t, format, window);
     if (begin(t, LARGE, "mla_decode/%s/long/1x40000", name))
         check_mla(t, (mla_problem){format, .heads = 8, .lengths = LIST(40000)});
     if (begin(t, LARGE, "mla_decode/%s/long/h128", name))

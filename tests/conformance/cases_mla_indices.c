@@ -94,6 +94,15 @@ static void racing(trial *t, kv_format format, mla_way way, int heads) {
     check_racing_indices(t, &call);
 }
 
+static void racing_windows(trial *t) {
+    enum { BATCH = 100 };
+    int32_t lengths[BATCH];
+    for (int i = 0; i < BATCH; i++) lengths[i] = 1 + i * 37 % 130;
+    const op_call call = build_mla(t, (mla_problem){KV_FP8, .lengths = {lengths, BATCH},
+                                                    .queries = LIST(1), .own_choice = true});
+    check_racing_indices(t, &call);
+}
+
 SUITE(mla_index) {
     for (size_t i = 0; i < COUNT_OF(FAULTS); i++) {
         const kv_format other = (kv_format)(i % FORMAT_COUNT);
@@ -110,6 +119,7 @@ SUITE(mla_index) {
         reuse(t, MLA_MAX_REUSE + 1);
     if (begin(t, SMALL, "mla_decode/fp8/unused_indices_are_not_checked")) unchecked_entries(t);
     if (begin(t, LARGE, "mla_decode/fp8/bad_index/last_of_many_requests")) late_fault(t);
+    if (begin(t, LARGE, "mla_decode/fp8/racing_indices/many_requests")) racing_windows(t);
 
     /* One for each of CUDA's attention kernels. */
     static const mla_problem racers[] = {{KV_FP8, .heads = 4},

@@ -82,6 +82,17 @@ static void spans_of_many_blocks_are_copied_exactly(void **state) {
     }
 }
 
+static void counters_of_many_blocks_are_zeroed_exactly(void **state) {
+    (void)state;
+    enum { BYTES = 70004 };
+    static const char zeros[BYTES];
+    char *counters = memset(take_zeros(BYTES), 1, BYTES);
+    assert_ok(gpu->zero_counters(stream, on_device(counters), BYTES, NULL));
+    assert_ok(gpu->stream_wait(stream, NULL));
+    assert_memory_equal(counters, zeros, BYTES);
+    assert_int_equal((uint8_t)counters[BYTES], GUARD);
+}
+
 static dcd_code use_all_memory_kinds(void) {
     backend_stream *own = NULL;
     slab_mapping slab;
@@ -185,6 +196,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(refusals_leave_the_device_usable),
         cmocka_unit_test_setup(spans_of_many_blocks_are_copied_exactly, reset),
+        cmocka_unit_test_setup(counters_of_many_blocks_are_zeroed_exactly, reset),
         cmocka_unit_test_setup(a_capture_holds_a_signal_and_ignores_other_threads, reset),
         cmocka_unit_test_setup(quantize_fp8_shares_the_card_with_other_streams, reset),
     };

@@ -9,9 +9,10 @@ namespace {
 struct Choice {
     void (*kernel)(Decode);
     unsigned split, threads;
+    bool mails;
 };
 
-template <class T> Choice choice_of() { return {decode<T>, T::SPLIT, T::THREADS}; }
+template <class T> Choice choice_of() { return {decode<T>, T::SPLIT, T::THREADS, T::MAILS}; }
 
 template <class State> Choice choose(const device_info &device, const gdn_decode_shape &shape) {
     const int heads = shape.batch * shape.value_heads;
@@ -40,7 +41,7 @@ dcd_code plan(const device_info *device, const op_shape *all, op_plan *plan, dcd
     store_choice(plan, choice);
     TRY(prepare_kernel(choice.kernel, device, error, NEEDS_L1));
     TRY(plan_batch(device, shape.batch, plan, error));
-    if (choice.split > 1 && !has_clusters()) // so small a batch has no verdict
+    if (choice.mails) // so small a batch has no verdict
         plan->workspace_bytes = sizeof(Mailbox) * shape.batch * shape.value_heads * shape.width;
     return DCD_OK;
 }
@@ -56,7 +57,7 @@ dcd_code launch(const op_plan *plan, const op_args *all, const op_context *conte
     const Choice choice = load_choice<Choice>(plan);
     const dim3 grid(shape.value_heads / shape.key_heads * choice.split, shape.key_heads,
                     shape.batch);
-    const unsigned cluster = has_clusters() ? choice.split : 1;
+    const unsigned cluster = choice.mails ? 1 : choice.split;
     return launch_kernel(choice.kernel, {grid, choice.threads, 0, cluster, true}, context->stream,
                          error, call);
 }

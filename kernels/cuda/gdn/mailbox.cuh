@@ -4,8 +4,8 @@
 // receiver reads it until it has the mark, so no fence waits for the stores of the state, and then
 // wipes it. The workspace starts as anything, so the mark is NaNs as no arithmetic makes them.
 //
-// The receiver is the last of the head's blocks to be launched, and the others wait for nobody. So
-// they need not all be on the card at once.
+// Only the receivers wait, and a plan has them for at most half of the SMs, so the senders always
+// find room. A receiver is also the last block of its head in the grid.
 #ifndef DECODED_KERNELS_CUDA_GDN_MAILBOX_CUH
 #define DECODED_KERNELS_CUDA_GDN_MAILBOX_CUH
 

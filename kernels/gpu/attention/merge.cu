@@ -1,11 +1,12 @@
 // The kernel that ends every attention call: it adds up the partials, and writes the results that
 // no attention block owns (empty requests, offenders, tokens of no request).
 //
-// It has the attention kernel's grid and runs beside it, so that by the time the partials exist
-// only their loads are left to do. It writes nothing until then. A block finds the same pieces as
-// its twin, and for piece i of a pass of n it merges the i-th n-th of that pass's results. A thread
-// takes eight columns at a time from a few partials; where there are more, several threads share
-// the columns. The order of the additions depends on nothing but the pass and the two kernels.
+// It has the attention kernel's grid and runs beside it where it can, so that by the time the
+// partials exist only their loads are left to do. It writes nothing until then. A block has the
+// same pieces as its twin (shares.cuh), and for piece i of a pass of n it merges the i-th n-th of
+// that pass's results. A thread takes eight columns at a time from a few partials; where there are
+// more, several threads share the columns. The order of the additions depends on nothing but the
+// pass and the two kernels.
 #include "kernels/gpu/attention/kernels.h"
 #include "kernels/gpu/attention/results.cuh"
 #include "kernels/gpu/attention/shares.cuh"
@@ -98,12 +99,6 @@ struct Shares {
         Piece piece;
         for (count = 0; count < MOST && cursor.next(p, piece);)
             if (!piece.whole) of[count++] = share_of(p, piece, total);
-    }
-
-    // By all threads, with a barrier after it.
-    DEVICE void take(const Handover &handover) {
-        if (this_thread() < 2) of[this_thread()] = handover.of[this_thread()];
-        if (this_thread() == 0) count = 2;
     }
 };
 
@@ -303,6 +298,35 @@ DEVICE void merge(const Params &p, const Share &share, Twin &twin) {
         merge_share<COLUMNS, MEETS, 1, MAX_PIECES / WARP_SIZE>(p, share, twin);
 }
 
+template <int COLUMNS, bool MEETS> DEVICE void plan_and_merge(const Params &p, Twin &twin) {
+    __shared__ Schedule<COLUMNS == MLA_VALUE ? MERGE_THREADS : FEW_MERGE_THREADS> schedule;
+    __shared__ Shares shares;
+    schedule.open(p);
+    zero_idle_queries(p, schedule.bad_call);
+    do {
+        Cursor cursor(schedule);
+        for (int count = Shares::MOST; count == Shares::MOST;) {
+            if (this_thread() == 0) shares.collect(p, cursor, schedule.total);
+            __syncthreads();
+#pragma unroll 1
+            for (int i = 0; i < shares.count; i++) merge<COLUMNS, MEETS>(p, shares.of[i], twin);
+            count = shares.count;
+            if (count == Shares::MOST) __syncthreads();
+        }
+    } while (schedule.next_window(p));
+}
+
+template <int COLUMNS, bool MEETS>
+DEVICE void merge_handed(const Params &p, const Handover &handover, Twin &twin) {
+    __shared__ Handover own;
+    if (this_thread() == 0) own = handover;
+    __syncthreads();
+    if (own.has_idle_queries) zero_idle_queries(p, own.bad_call);
+#pragma unroll 1
+    for (const Share &share : own.of)
+        if (share.pieces > 0) merge<COLUMNS, MEETS>(p, share, twin);
+}
+
 // MLA has blocks of many query rows only where there is wgmma.
 constexpr int thread_limit(int columns) {
 #ifndef DECODED_HIP_LANGUAGE
@@ -315,35 +339,12 @@ template <int COLUMNS, bool MEETS = false>
 __global__ void __launch_bounds__(thread_limit(COLUMNS), 1)
     attention_merge(const __grid_constant__ Params parameters) {
     const Params &p = hold_parameters(parameters);
-    __shared__ Schedule<COLUMNS == MLA_VALUE ? MERGE_THREADS : FEW_MERGE_THREADS> schedule;
-    __shared__ Shares shares;
     start_next_grid();
-    const Handover *handover = own_handover(p);
-    if (handover) {
-        const int bad_call = handover->bad_call, has_idle_queries = handover->has_idle_queries;
-        shares.take(*handover);
-        __syncthreads();
-        if (has_idle_queries) zero_idle_queries(p, bad_call);
-    } else {
-        schedule.open(p);
-        zero_idle_queries(p, schedule.bad_call);
-    }
     Twin twin;
-    do {
-        Cursor cursor(schedule);
-        for (int count = Shares::MOST; count == Shares::MOST;) {
-            if (!handover) {
-                if (this_thread() == 0) shares.collect(p, cursor, schedule.total);
-                __syncthreads();
-            }
-#pragma unroll 1
-            for (int i = 0; i < shares.count; i++)
-                if (!handover || shares.of[i].pieces > 0)
-                    merge<COLUMNS, MEETS>(p, shares.of[i], twin);
-            count = shares.count;
-            if (count == Shares::MOST) __syncthreads();
-        }
-    } while (!handover && schedule.next_window(p));
+    if (const Handover *handover = own_handover(p))
+        merge_handed<COLUMNS, MEETS>(p, *handover, twin);
+    else
+        plan_and_merge<COLUMNS, MEETS>(p, twin);
     twin.await(p);
     if (twin.mark == OFFENDS) zero_offenders(p);
 }

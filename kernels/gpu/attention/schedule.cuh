@@ -6,8 +6,8 @@
 //     passes   |0 0 0 0 0 0 0 0 0 0 0 +|1 1 +|2 2 2 2 2 2 2 2 +|
 //     teams    |       0       |       1       |       2       |
 //
-// A *piece* is what a team has of one pass. Each block works its pieces out for itself, and so does
-// the merge kernel: there is no table to go stale. A block reads the requests into shared memory,
+// A *piece* is what a team has of one pass. Each block works its pieces out for itself, in every
+// call: there is no table to go stale. A block reads the requests into shared memory,
 // a window of them at a time, so that its warps agree even if the client changes the tensors:
 //
 //     schedule.open(p);                           // all threads

@@ -58,7 +58,7 @@ DEVICE Handover *own_handover(const Params &p) {
     return !MAY_START_EARLY && p.handovers ? p.handovers + block_number() : nullptr;
 }
 
-DEVICE bool hands_over(const Params &p) {
+DEVICE bool is_handing_warp(const Params &p) {
     return own_handover(p) && this_thread() >= blockDim.x - LANES;
 }
 
@@ -66,18 +66,18 @@ DEVICE bool hands_over(const Params &p) {
 // for each piece, and at its end.
 
 DEVICE void open_handover(const Params &p) {
-    if (!hands_over(p) || this_thread() % LANES > 0) return;
+    if (!is_handing_warp(p) || this_thread() % LANES > 0) return;
     for (Share &share : own_handover(p)->of) share.pieces = 0;
 }
 
 DEVICE void hand_over(const Params &p, const Piece &piece, uint32_t total) {
-    if (hands_over(p) && this_thread() % LANES == 0 && !piece.whole)
+    if (is_handing_warp(p) && this_thread() % LANES == 0 && !piece.whole)
         own_handover(p)->of[piece.begin == 0] = share_of(p, piece, total);
 }
 
 // Usually every query has cache rows, and the merge kernel need not read the requests at all.
 template <int WINDOW> DEVICE void close_handover(const Params &p, const Schedule<WINDOW> &s) {
-    if (!hands_over(p)) return;
+    if (!is_handing_warp(p)) return;
     const int lane = this_thread() % LANES, known = p.shape.batch <= WINDOW ? p.shape.batch : 0;
     uint32_t busy = 0;
 #pragma unroll 1

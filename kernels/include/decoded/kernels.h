@@ -55,8 +55,9 @@ dcd_code dcd_kernels_workspace(dcd_kernels *kernels, const dcd_kernel_call *call
                                dcd_error *error);
 
 /* Puts the call on `stream` (a cudaStream_t or hipStream_t) and returns. It allocates no device
- * memory and never waits, so a graph can capture it. `workspace` may hold anything, and is free
- * again for later work on that stream. The CPU back end ignores `stream` and returns when done.
+ * memory and never waits, so a graph can capture it. `workspace` may hold anything. It is free
+ * again for later work on that stream, and no other stream may use it meanwhile. The CPU back end
+ * ignores `stream` and returns when done.
  *
  * With CUDA every kernel here is a programmatic dependent launch, and lets the next kernel start
  * before it has waited itself. Ordinary launches, copies and events around it see stream order.

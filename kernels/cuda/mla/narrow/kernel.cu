@@ -205,8 +205,9 @@ template <class S> class Attention {
     static constexpr int RUNS = TILE / 4 / ROW_LANES;
     static constexpr bool SCALED = Format::SCALED;
     // These have no registers in which to keep their addresses.
-    static constexpr bool CRAMPED =
-        TILE == 64 ? ROWS == 24 || SCALED : !Format::WIDENED && ROWS == (HAS_WGMMA ? 8 : 24);
+    static constexpr bool CRAMPED = TILE == 64
+                                        ? ROWS == 24 || SCALED || std::is_same_v<Format, Mxfp4Rows>
+                                        : !Format::WIDENED && ROWS == (HAS_WGMMA ? 8 : 24);
     // Weights are 2^BOOST too large, which keeps small ones normal in f16 and cancels in the end.
     static constexpr int BOOST = IS_BF16<Half> ? 0 : 8;
     // `top` goes this far above a new largest score, so that it seldom moves.
@@ -486,12 +487,14 @@ template <class Half, class Format = Plain<Half>> Kernels for_16_bits() {
 
 template <class Format, int SHORT_STAGES> Kernels for_e4m3() {
     Kernels kernels = {};
+    constexpr int SMALL_WINDOW = 96; // in 99 KiB, long tiles are worth more than a wide window
+    static_assert(IS_COMPACT<NarrowShared<Fp8Rows, 16, 8, 64, 2, SMALL_WINDOW>>);
     if (cuda_chip.wgmma)
         kernels[NARROW_16] = describe<Format, 16, 8, 64, 2>();
     else if constexpr (Format::SCALED)
         kernels[NARROW_16] = describe<Format, 16, 8, 32, SHORT_STAGES>();
-    else // long tiles are worth more than a wide window
-        kernels[NARROW_16] = describe<Format, 16, 8, 64, 2, 96>();
+    else
+        kernels[NARROW_16] = describe<Format, 16, 8, 64, 2, SMALL_WINDOW>();
     kernels[NARROW_PAIR] = describe<Format, 16, 4, 64, 2>();
     if constexpr (!Format::SCALED) {
         kernels[NARROW_8] = describe<Format, 8, 8, 32, SHORT_STAGES>();
