@@ -40,7 +40,7 @@ static __global__ void copy_spans(const __grid_constant__ Spans spans) {
     copy_units<uint8_t>(span, done);
 }
 
-// A memset would keep the kernels on both sides of it from overlapping, which costs 5 us.
+// A memset would keep the kernels on both sides of it from overlapping, which costs 1 to 3 us.
 static __global__ void zero(uint8_t *dst, uint64_t bytes) {
     start_next_grid();
     wait_for_previous_grid();

@@ -258,6 +258,8 @@ DEVICE bool has_whole_pieces(const Plane &plane) {
 
 // Tokens, which are few and long. A lane keeps its column while it goes down the rows.
 struct TokenGatherer {
+    static constexpr int USUAL_ROWS = 8;
+
     DEVICE TokenGatherer(const Feed &, Team<>) {}
 
     DEVICE static bool gather_values(const Plane &plane, Corner corner, uint32_t slot, int number) {
@@ -277,6 +279,26 @@ struct TokenGatherer {
             for (int byte = crew.lane * PIECE_BYTES; byte < end; byte += crew.lanes * PIECE_BYTES)
                 async_copy_or_zeros(slot + box.permuted(number * plane.box_bytes + byte),
                                     from + byte, byte < bytes && rows > 0);
+            return true;
+        }
+        if (!HAS_BULK_COPIES && box.rows <= USUAL_ROWS) {
+            // A whole crew's step is a period of the swizzle, so a lane's places move together.
+            constexpr int STEP = CREW * WARP_SIZE * PIECE_BYTES;
+            static_assert(HAS_BULK_COPIES || STEP % BOX_ALIGN == 0);
+            const int own = crew.lane * PIECE_BYTES;
+            uint32_t to[USUAL_ROWS];
+#pragma unroll
+            for (int row = 0; row < USUAL_ROWS; row++)
+                to[row] =
+                    slot + box.offset(own >> chunk_shift, row, own & (box.chunk_bytes - 1), number);
+#pragma unroll 1
+            for (int past = 0; own + past < end; past += STEP)
+#pragma unroll
+                for (int row = 0; row < USUAL_ROWS; row++)
+                    if (row < rows)
+                        async_copy_or_zeros(to[row] + past * box.rows,
+                                            from + own + row * plane.row_stride + past,
+                                            own + past < bytes);
             return true;
         }
 #pragma unroll 1

@@ -39,6 +39,23 @@ DEVICE void copy_runs(char *to, int to_step, const char *from, int64_t from_step
     if constexpr (!HAS_BULK_COPIES) copies::arrive_behind_copies(done);
 }
 
+// The same, sooner, where no run has over MOST bytes.
+template <int COUNT, int MOST>
+DEVICE void copy_short_runs(char *to, int to_step, const char *from, int64_t from_step, int bytes,
+                            Mbarrier &done, uint64_t policy) {
+    if (HAS_BULK_COPIES) return copy_runs<COUNT>(to, to_step, from, from_step, bytes, done, policy);
+    constexpr int PIECE = sizeof(uint4);
+    const int own = threadIdx.x % WARP_SIZE * PIECE;
+#pragma unroll
+    for (int at = 0; at < MOST; at += WARP_SIZE * PIECE)
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            if (own + at < bytes)
+                async_copy<PIECE>(shared_address(to) + i * to_step + own + at,
+                                  from + i * from_step + own + at);
+    copies::arrive_behind_copies(done);
+}
+
 // By a converged warp: a run for each lane in the mask `lanes`, and one arrival on `done`, by lane
 // 0. There may be a cache policy.
 template <class... Policy>

@@ -298,11 +298,12 @@ DEVICE void merge(const Params &p, const Share &share, Twin &twin) {
         merge_share<COLUMNS, MEETS, 1, MAX_PIECES / WARP_SIZE>(p, share, twin);
 }
 
-template <int COLUMNS, bool MEETS> DEVICE void plan_and_merge(const Params &p, Twin &twin) {
+template <int COLUMNS, bool MEETS> DEVICE Twin plan_and_merge(const Params &p) {
     __shared__ Schedule<COLUMNS == MLA_VALUE ? MERGE_THREADS : FEW_MERGE_THREADS> schedule;
     __shared__ Shares shares;
     schedule.open(p);
     zero_idle_queries(p, schedule.bad_call);
+    Twin twin;
     do {
         Cursor cursor(schedule);
         for (int count = Shares::MOST; count == Shares::MOST;) {
@@ -314,17 +315,20 @@ template <int COLUMNS, bool MEETS> DEVICE void plan_and_merge(const Params &p, T
             if (count == Shares::MOST) __syncthreads();
         }
     } while (schedule.next_window(p));
+    return twin;
 }
 
 template <int COLUMNS, bool MEETS>
-DEVICE void merge_handed(const Params &p, const Handover &handover, Twin &twin) {
+DEVICE Twin merge_handed(const Params &p, const Handover &handover) {
     __shared__ Handover own;
     if (this_thread() == 0) own = handover;
     __syncthreads();
     if (own.has_idle_queries) zero_idle_queries(p, own.bad_call);
+    Twin twin;
 #pragma unroll 1
     for (const Share &share : own.of)
         if (share.pieces > 0) merge<COLUMNS, MEETS>(p, share, twin);
+    return twin;
 }
 
 // MLA has blocks of many query rows only where there is wgmma.
@@ -340,11 +344,9 @@ __global__ void __launch_bounds__(thread_limit(COLUMNS), 1)
     attention_merge(const __grid_constant__ Params parameters) {
     const Params &p = hold_parameters(parameters);
     start_next_grid();
-    Twin twin;
-    if (const Handover *handover = own_handover(p))
-        merge_handed<COLUMNS, MEETS>(p, *handover, twin);
-    else
-        plan_and_merge<COLUMNS, MEETS>(p, twin);
+    const Handover *handover = own_handover(p);
+    Twin twin =
+        handover ? merge_handed<COLUMNS, MEETS>(p, *handover) : plan_and_merge<COLUMNS, MEETS>(p);
     twin.await(p);
     if (twin.mark == OFFENDS) zero_offenders(p);
 }

@@ -157,22 +157,28 @@ template <Format FORMAT, bool NVFP4_X, bool SUMMED> class Cells {
         return reinterpret_cast<Control *>(shared)->full[team()][stage];
     }
 
+    // Of upper lines and of lower ones, `count` from `first` on. Each has BYTES.
+    template <uint32_t BYTES>
+    DEVICE void copy_both(const char *from, int ring_at, uint32_t to, int first, int count,
+                          int stage) const {
+        copy_short_runs<2, (CELL_TERMS << MOST_TEAM_SHIFT) * BYTES>(
+            shared + ring_at + to * BYTES, job.layout.ring_lines * BYTES, from + first * BYTES,
+            job.lower_lines * BYTES, count * BYTES, full(stage), evict_first_policy());
+    }
+
     // The team's cells from that one on. If they have nothing, the stage keeps what it held.
     DEVICE void copy(int number, int stage) const {
         const Cell cell = locate(number);
         const Source source = SUMMED ? source_of(cell.matrix) : own_matrix;
         const uint32_t to = stage * STAGE_LINES + first_warp() * CELL_TERMS;
         const int count = min(cell.lines, CELL_TERMS << team_shift());
-        const auto copy_both = [&](const char *from, int at, uint32_t bytes) {
-            copy_runs<2>(shared + at + to * bytes, job.layout.ring_lines * bytes,
-                         from + cell.first * bytes, job.lower_lines * bytes, count * bytes,
-                         full(stage), evict_first_policy());
-        };
         if (count <= 0) {
             full(stage).arrive_if(threadIdx.x % WARP_SIZE <= SCALED);
         } else if (copies_runs()) {
-            copy_both(source.values, job.layout.ring_at, LINE_BYTES);
-            if constexpr (SCALED) copy_both(source.scales, job.layout.scales_at, PIECE_BYTES);
+            copy_both<LINE_BYTES>(source.values, job.layout.ring_at, to, cell.first, count, stage);
+            if constexpr (SCALED)
+                copy_both<PIECE_BYTES>(source.scales, job.layout.scales_at, to, cell.first, count,
+                                       stage);
         }
         __syncwarp();
     }

@@ -118,8 +118,11 @@ DEVICE void multiply_share(const Job &job, const route_args &route, uint32_t blo
         cells.aim(SUMMED && lane < job.picks.count ? picked_matrix(job.picks, lane) : matrix);
         cells.fill(0, job.layout.stages, MAY_START_EARLY && !SUMMED);
     };
-    if constexpr (MAY_START_EARLY && (SUMMED || START == Start::EARLY)) fill_early();
+    constexpr bool FILLS_EARLY = SUMMED || START == Start::EARLY;
+    if constexpr (FILLS_EARLY && MAY_START_EARLY) fill_early();
     Token<FORMAT, NVFP4_X, !SUMMED> token(job, share.l, shared_address(shared));
+    // Otherwise x is there already, and behind the weights it would come a microsecond later.
+    if constexpr (FILLS_EARLY && !MAY_START_EARLY) token.load(), token.load_norm(), fill_early();
     Finisher finisher(job, share);
     const auto take_factors = [&] {
         finisher.load_alpha(matrix);
@@ -160,15 +163,10 @@ DEVICE void multiply_share(const Job &job, const route_args &route, uint32_t blo
         matrix = picked_matrix(job.picks, share.l);
         fill_late();
     } else {
-        token.load_norm();
-        if constexpr (MAY_START_EARLY) {
-            take_factors();
-            wait_and_load();
-        } else { // x is there already, and behind the weights it would come a microsecond later
-            wait_and_load();
-            fill_early();
-            take_factors();
-        }
+        if constexpr (MAY_START_EARLY)
+            token.load_norm(), take_factors(), wait_and_load();
+        else
+            finisher.load_residual(share.l), take_factors();
         token.store(control);
         __syncthreads();
     }

@@ -87,9 +87,10 @@ Layout lay_out(const Job &job, int stages) {
     return layout;
 }
 
-// Within half of the SM if it can be, so that the kernels before and after fit beside it.
+// Within half of the SM if it can be, where the kernels before and after may run beside it.
 Layout best_layout(const Card &card, const Job &job) {
-    for (const int budget : {half_of_shared(&card) - BOX_ALIGN, card.shared_bytes})
+    const int modest = overlaps_launches() ? half_of_shared(&card) - BOX_ALIGN : card.shared_bytes;
+    for (const int budget : {modest, card.shared_bytes})
         for (const int stages : {MOST_STAGES, 2})
             if (const Layout layout = lay_out(job, stages); layout.bytes <= budget) return layout;
     return {};
