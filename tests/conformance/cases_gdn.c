@@ -200,11 +200,35 @@ static void bad_indices(trial *t, const gdn_kind *kind) {
     }
 }
 
+/* Blocks that share a head may meet in the workspace, where the call before has had its own. The
+ * calls differ in their scale, and none writes the slot that they all start from. */
+static void calls_in_a_row(trial *t, const gdn_kind *kind) {
+    enum { WIDTH = 4, HEADS = 32 };
+    op_call calls[MAX_JOB_CALLS] = {build_gdn(t, (gdn_problem){1, WIDTH, kind->state, 16, HEADS})};
+    set_value(calls[0].tensors[GDN_CU_SEQLENS], 1, WIDTH - 1);
+    set_value(calls[0].tensors[GDN_NUM_ACCEPTED], 0, WIDTH);
+    fill_slot(t, calls, *index_at(calls[0].tensors[GDN_STATE_INDICES], WIDTH - 1));
+    op_tensor wanted[2];
+    for (int i = 0; i < MAX_JOB_CALLS; i++) {
+        calls[i] = calls[0];
+        calls[i].options[GDN_SCALE] = i % 2 ? -1 : 1;
+        calls[i].tensors[GDN_OUT] = blank(t, DCD_BF16, SHAPE(WIDTH, HEADS, GDN_HEAD));
+        if (i >= 2) continue;
+        wanted[i] = blank(t, DCD_BF16, SHAPE(WIDTH, HEADS, GDN_HEAD));
+        if (!check(t, &calls[i])) return;
+        copy_tensor(wanted[i], result_of(t, calls[i].tensors[GDN_OUT]));
+    }
+    if (!run_calls(t, calls, MAX_JOB_CALLS, true, DCD_OK)) return;
+    for (int i = 0; i < MAX_JOB_CALLS; i++)
+        expect_same_bits(t, result_of(t, calls[i].tensors[GDN_OUT]), wanted[i % 2], "out");
+}
+
 SUITE(gdn) {
     for (const gdn_kind *kind = KINDS; kind < KINDS + COUNT_OF(KINDS); kind++) {
         if (kind->state) {
             decode_shapes(t, kind);
             decode_options(t, kind);
+            if (begin(t, LARGE, "%s/calls_in_a_row", kind->name)) calls_in_a_row(t, kind);
         } else {
             conv_shapes(t);
         }
