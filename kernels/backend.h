@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-enum { BACKEND_ABI = 1, IPC_HANDLE_BYTES = 64, PLAN_CHOICE_BYTES = 256, MAX_COPY_SPANS = 16 };
+enum { BACKEND_ABI = 2, IPC_HANDLE_BYTES = 64, PLAN_CHOICE_BYTES = 256, MAX_COPY_SPANS = 16 };
 
 typedef struct backend_stream backend_stream; /* on a GPU, the runtime's own stream handle */
 typedef struct backend_graph backend_graph;
@@ -56,7 +56,7 @@ typedef struct op_plan {
      * after its wait for the previous kernel, and finds anything there, except in the first
      * `zeroed_bytes` (for counters). It finds zeros in those and leaves zeros, whatever its indices
      * hold. Unless they are the whole, they are a multiple of 256. They cost a call in the user's
-     * own process a launch. A kernel that needs no counter may leave itself notes elsewhere under a
+     * own process a launch. Elsewhere, a kernel may tell its own words from old ones by a
      * mark of NaNs that no arithmetic makes, which it wipes again. */
     uint64_t workspace_bytes, zeroed_bytes;
     uint64_t choice[PLAN_CHOICE_BYTES / 8]; /* the back end's own; plain data */

@@ -82,13 +82,21 @@ static void spans_of_many_blocks_are_copied_exactly(void **state) {
     }
 }
 
+/* The copy before it lets it start early, and must not have the last word. */
 static void counters_of_many_blocks_are_zeroed_exactly(void **state) {
     (void)state;
     enum { BYTES = 70004 };
     static const char zeros[BYTES];
-    char *counters = memset(take_zeros(BYTES), 1, BYTES);
+    char *counters = take_zeros(BYTES), *ones = memset(take_zeros(BYTES + 1), 1, BYTES + 1);
+    const copy_span slow = {on_device(counters), on_device(ones + 1), BYTES};
+    backend_graph *graph = NULL;
+    assert_ok(gpu->capture_begin(stream, NULL));
+    assert_ok(gpu->copy_spans(stream, &slow, 1, NULL));
     assert_ok(gpu->zero_counters(stream, on_device(counters), BYTES, NULL));
+    assert_ok(gpu->capture_end(stream, &graph, NULL));
+    assert_ok(gpu->graph_launch(stream, graph, NULL));
     assert_ok(gpu->stream_wait(stream, NULL));
+    gpu->graph_destroy(graph);
     assert_memory_equal(counters, zeros, BYTES);
     assert_int_equal((uint8_t)counters[BYTES], GUARD);
 }

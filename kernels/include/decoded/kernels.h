@@ -59,9 +59,9 @@ dcd_code dcd_kernels_workspace(dcd_kernels *kernels, const dcd_kernel_call *call
  * again for later work on that stream, and no other stream may use it meanwhile. The CPU back end
  * ignores `stream` and returns when done.
  *
- * With CUDA every kernel here is a programmatic dependent launch, and lets the next kernel start
- * before it has waited itself. Ordinary launches, copies and events around it see stream order.
- * A dependent launch of your own that follows may assume this much:
+ * From sm_90 on, every kernel here is a programmatic dependent launch, and lets the next kernel
+ * start before it has waited itself. Ordinary launches, copies and events around it see stream
+ * order. A dependent launch of your own that follows may assume this much:
  *   - Before its cudaGridDependencySynchronize(), this call and any number of calls before it may
  *     still be running. It may write nothing that they use, and read nothing that they write.
  *   - After it, they have all ended and their results are visible.
