@@ -15,7 +15,8 @@ namespace gdn {
 
 // For one token of one head.
 struct Mailbox {
-    static constexpr uint64_t MARK = 0xffa7c3d1'7fb5; // above a bf16 code
+    static constexpr uint64_t MARK =
+        0xffb3d5c7'7fa9; // above a bf16 code; unlike attention::OFFENDS
     uint64_t letters[GDN_HEAD];
 
     DEVICE void send(int row, float o) {
