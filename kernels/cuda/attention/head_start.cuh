@@ -5,7 +5,7 @@
 #define DECODED_KERNELS_CUDA_ATTENTION_HEAD_START_CUH
 
 #include "kernels/cuda/parts/warpgroup.cuh"
-#include "kernels/gpu/attention/shares.cuh"
+#include "kernels/gpu/attention/schedule.cuh"
 
 namespace attention {
 

@@ -8,6 +8,7 @@
 #include "kernels/cuda/gqa/attend_many.cuh"
 #include "kernels/cuda/gqa/kernels.h"
 #include "kernels/cuda/gqa/load.cuh"
+#include "kernels/gpu/attention/shares.cuh"
 
 namespace gqa {
 

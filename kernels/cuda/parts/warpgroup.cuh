@@ -10,13 +10,7 @@ constexpr int GROUP_WARPS = 4, GROUP_THREADS = GROUP_WARPS * WARP_SIZE, WARP_ROW
 
 // Lane 4 g + t of a warp in its warpgroup.
 struct Place {
-    // Read anew each time, so that code which runs rarely keeps no registers busy in between.
-    DEVICE static int thread_in_group() {
-        uint32_t number;
-        asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
-        return static_cast<int>(number % GROUP_THREADS);
-    }
-    int thread = thread_in_group();
+    int thread = static_cast<int>(this_thread() % GROUP_THREADS);
     int warp = thread / WARP_SIZE, lane = thread % WARP_SIZE;
     int g = lane / 4, t = lane % 4;
 

@@ -14,6 +14,7 @@
 #include "kernels/cuda/mla/narrow/formats.cuh"
 #include "kernels/cuda/parts/copies.cuh"
 #include "kernels/cuda/parts/ring.cuh"
+#include "kernels/gpu/attention/shares.cuh"
 #include "kernels/gpu/wait.cuh"
 
 namespace mla {
